@@ -9,8 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from stream_rl.storage import sha256
-from stream_rl.stream.embedded.jars import PINS
+from stream_rl.stream.embedded.jars import PINS, sha256
 
 DEPENDENCY = "<dependency><groupId>{}</groupId><artifactId>{}</artifactId><version>{}</version></dependency>"
 
@@ -30,7 +29,7 @@ def main(kafka: str, log4j: str) -> None:
         subprocess.run(["mvn", "-q", "-C", "dependency:copy-dependencies", *options], cwd=folder, check=True)
         root = Path(folder, "jars")
         jars = sorted(root.rglob("*.jar"))
-        PINS.write_text("".join(f"{sha256(jar)}  {jar.relative_to(root).as_posix()}\n" for jar in jars))
+        PINS.write_text("".join(f"{sha256(jar.read_bytes())}  {jar.relative_to(root).as_posix()}\n" for jar in jars))
 
 
 if __name__ == "__main__":

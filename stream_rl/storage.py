@@ -1,19 +1,26 @@
 """Files that are either whole or absent after a crash."""
 
 import contextlib
-import hashlib
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from blake3 import blake3
+
 from stream_rl.errors import InputError
 
 
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def checksum(content: bytes | memoryview | Path) -> str:
+    """BLAKE3, of bytes or of a file. Every version is hashed on both sides, and SHA-256 is up to ten times slower."""
+    if not isinstance(content, Path):
+        return blake3(content).hexdigest()
+    digest, chunk = blake3(), bytearray(2**18)
+    with content.open("rb", buffering=0) as file:
+        while size := file.readinto(chunk):
+            digest.update(memoryview(chunk)[:size])
+    return digest.hexdigest()
 
 
 def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:

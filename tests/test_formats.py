@@ -21,7 +21,7 @@ from tests.support.batches import Experiment, random_batch, weights_of
 from tests.support.models import tiny_model
 
 GOLDEN = ROOT / "tests" / "golden"
-FILES = events.WeightFiles("run-000001-abc", {"model.safetensors": "00ff"})
+FILES = events.WeightFiles("run-000001-abc", {"model.safetensors": "00ff"}, [events.Delta("run-2-d", "01", "02")])
 SAMPLES = {
     "READY": [made.group()],
     "STEPS": [

@@ -15,9 +15,11 @@ from trl import GRPOConfig, GRPOTrainer
 def main(job: dict[str, Any]) -> None:
     tokens: list[int] = []
     ends: list[float] = []
+    generated: list[float] = []
 
     def digit_share(completions: list[list[dict[str, str]]], completion_ids: list[list[int]], **_: Any) -> list[float]:
         tokens.append(sum(map(len, completion_ids)))
+        generated.append(time.monotonic())
         texts = [completion[0]["content"] for completion in completions]
         return [sum(map(str.isdigit, text)) / max(1, len(text)) for text in texts]
 
@@ -27,7 +29,8 @@ def main(job: dict[str, Any]) -> None:
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
             ends.append(time.monotonic())
-            print(json.dumps({"seconds": ends[-1] - ends[-2], "tokens": tokens[-1]}), flush=True)
+            row = {"seconds": ends[-1] - ends[-2], "generating": generated[-1] - ends[-2], "tokens": tokens[-1]}
+            print(json.dumps(row), flush=True)
 
     settings = dict(job["settings"])
     with tempfile.TemporaryDirectory() as folder:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stream_rl.allocator import return_freed_memory
 from stream_rl.concurrency import CallThread, in_thread
 from stream_rl.config import Config
 from stream_rl.learner.checkpoints import Checkpoints
@@ -79,6 +80,7 @@ class Backend:
             if not self._version:
                 self._version = self._checkpoints.restore(self._trainer.state, at_most)
                 self._saved = self._version or None
+            return_freed_memory()
             return self._version
 
         return await self._thread.call(restore)
@@ -119,6 +121,7 @@ class Backend:
         if self._saved != number:
             await self._thread.call(self._checkpoints.save, self._trainer.state, number, self._companions)
             self._saved = number
+            await self._thread.call(return_freed_memory)
 
     async def save_model(self, number: int) -> None:
         await self.checkpoint(number)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from stream_rl.errors import StreamRLError, describe
 from stream_rl.learner.state import Part, State
 from stream_rl.model.loading import WEIGHTS_FILE
-from stream_rl.storage import atomic_folder, remove_drafts, sha256
+from stream_rl.storage import atomic_folder, checksum, remove_drafts
 
 FORMAT = 1
 _KEPT = 2
@@ -24,11 +24,14 @@ class DamagedCheckpointError(StreamRLError):
     pass
 
 
-class _Manifest(msgspec.Struct):
+class _Versioned(msgspec.Struct):
     format: int
+
+
+class _Manifest(_Versioned):
     run_id: str
     version: int
-    sha256: dict[str, str] = {}
+    blake3: dict[str, str]
 
 
 class Checkpoints:
@@ -54,7 +57,7 @@ class Checkpoints:
                         save_file(tensors, draft / file, metadata={"format": "pt"})
                 for file, content in beside.items():
                     (draft / file).write_bytes(content)
-                sums = {file.name: sha256(file) for file in draft.iterdir()}
+                sums = {file.name: checksum(file) for file in draft.iterdir()}
                 (draft / _MANIFEST).write_bytes(msgspec.json.encode(_Manifest(FORMAT, self._run_id, version, sums)))
         except (OSError, SafetensorError) as error:
             raise StreamRLError(f"Cannot write a checkpoint in {self._folder} ({describe(error)}).") from error
@@ -81,13 +84,14 @@ class Checkpoints:
         """The checkpoint's folder, once its checksums are right."""
         path = self._path(version)
         try:
-            manifest = msgspec.json.decode((path / _MANIFEST).read_bytes(), type=_Manifest)
-            if manifest.format > FORMAT:
-                raise StreamRLError(f"{path} has checkpoint format {manifest.format}. Upgrade stream-rl.")
+            content = (path / _MANIFEST).read_bytes()
+            if (format := msgspec.json.decode(content, type=_Versioned).format) > FORMAT:
+                raise StreamRLError(f"{path} has checkpoint format {format}. Upgrade stream-rl.")
+            manifest = msgspec.json.decode(content, type=_Manifest)
             if manifest.run_id != self._run_id:
                 raise StreamRLError(f"The checkpoint {path} belongs to another run.")
-            for file, expected in manifest.sha256.items():
-                if sha256(path / file) != expected:
+            for file, expected in manifest.blake3.items():
+                if checksum(path / file) != expected:
                     raise DamagedCheckpointError(f"{path / file} does not have the checksum that it was saved with.")
         except (OSError, ValueError, RecursionError) as error:
             raise DamagedCheckpointError(f"Cannot read the checkpoint {path} ({describe(error)}).") from None

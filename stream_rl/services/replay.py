@@ -69,8 +69,8 @@ async def replay(config: Config, log: Log, overridden: Collection[str], output: 
                 logger.info("Replayed update %d of %d", update.version.number, last)
         await backend.save_model(last)
         snapshot, files = (await backend.draft(last)).snapshot, update.version.files
-    published = [] if files is None else [files.deltas[-1].rebuilt_sha256] if files.deltas else files.sha256.values()
-    return Replayed(str(folder.path), str(folder.model), last, snapshot is not None and snapshot.sha256() in published)
+    published = [] if files is None else [files.deltas[-1].rebuilt_blake3] if files.deltas else files.blake3.values()
+    return Replayed(str(folder.path), str(folder.model), last, snapshot is not None and snapshot.checksum() in published)
 
 
 def _own_config(config: Config, output: Path | None) -> Config:

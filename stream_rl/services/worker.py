@@ -8,6 +8,7 @@ import os
 import socket
 from collections.abc import Iterator
 
+from stream_rl.allocator import return_freed_memory
 from stream_rl.concurrency import CallThread, in_thread, run_beside
 from stream_rl.config import Config
 from stream_rl.config.loading import require_trainable
@@ -38,6 +39,7 @@ async def run_worker(config: Config, log: Log) -> None:
     require_trainable(config)
     runner = await in_thread(EpisodeRunner.from_config, config)
     policy = await in_thread(TokenPolicy.from_config, config)
+    return_freed_memory()
     try:
         with cached_weights(config) as fetch:
             await policy.sampler.start()

@@ -130,8 +130,8 @@ class Delta(msgspec.Struct, frozen=True):
     """What changed in the weights file since the version before."""
 
     folder: str
-    sha256: str
-    rebuilt_sha256: str
+    blake3: str
+    rebuilt_blake3: str
     """Of the weights file with this delta applied."""
 
 
@@ -140,7 +140,8 @@ class WeightFiles(msgspec.Struct, frozen=True):
 
     folder: str
     """Relative to the weight store."""
-    sha256: dict[str, str]
+    blake3: dict[str, str]
+    """Each file's checksum."""
     deltas: list[Delta] = []
 
 

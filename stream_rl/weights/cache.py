@@ -1,7 +1,6 @@
 """The worker's side of the store: one local copy of the weights, brought up to date and verified."""
 
 import contextlib
-import hashlib
 import itertools
 import shutil
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from pathlib import Path
 import filelock
 import numpy as np
 
-from stream_rl.storage import sha256
+from stream_rl.storage import checksum
 from stream_rl.stream.events import Delta, WeightFiles
 from stream_rl.weights import delta
 from stream_rl.weights.store import DELTA_FILE, BadWeightsError, WeightStore
@@ -24,7 +23,7 @@ class WeightCache:
 
     def fetch(self, files: WeightFiles) -> Path:
         """A folder that holds exactly this version, until the next call."""
-        names = [name for name in files.sha256 if name.endswith(".safetensors")]
+        names = [name for name in files.blake3 if name.endswith(".safetensors")]
         if len(names) != 1:
             raise BadWeightsError(f"the ledger's entry for {files.folder} does not name one weights file")
         weights = self._folder / names[0]
@@ -36,22 +35,22 @@ class WeightCache:
             for part in missing:
                 delta.apply(self._read(part), content)
             content.flush()
-            _check(sha256(weights), missing[-1].rebuilt_sha256, f"{names[0]}, rebuilt with {missing[-1].folder},")
+            _check(checksum(weights), missing[-1].rebuilt_blake3, f"{names[0]}, rebuilt with {missing[-1].folder},")
         self._held = files
         return self._folder
 
     def _download(self, files: WeightFiles) -> WeightFiles:
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir(parents=True)
-        for name, expected in files.sha256.items():
+        for name, expected in files.blake3.items():
             # A link saves the copy, but deltas must never be written into the store's own file.
             self._store.download(files.folder, name, self._folder / name, may_link=not files.deltas)
-            _check(sha256(self._folder / name), expected, f"{files.folder}/{name}")
-        return WeightFiles(files.folder, files.sha256)
+            _check(checksum(self._folder / name), expected, f"{files.folder}/{name}")
+        return WeightFiles(files.folder, files.blake3)
 
     def _read(self, part: Delta) -> bytes:
         content = self._store.read(part.folder, DELTA_FILE)
-        _check(hashlib.sha256(content).hexdigest(), part.sha256, f"{part.folder}/{DELTA_FILE}")
+        _check(checksum(content), part.blake3, f"{part.folder}/{DELTA_FILE}")
         return content
 
 

@@ -1,10 +1,10 @@
 """The learner's side of the store: full snapshots, deltas between them, and deleting what nobody needs."""
 
-import hashlib
 import re
 import uuid
 from collections.abc import Iterable, Mapping
 
+from stream_rl.storage import checksum
 from stream_rl.stream.events import Delta, WeightFiles
 from stream_rl.weights import delta
 from stream_rl.weights.snapshot import Snapshot
@@ -25,19 +25,17 @@ class Publisher:
 
     def publish(self, snapshot: Snapshot, name: str, beside: Mapping[str, bytes], version: int) -> WeightFiles:
         """Write the snapshot as the file `name`, or else what changed in it. `beside` are small files that go along."""
-        folder, checksum = self._new_folder(version), snapshot.sha256()
+        folder, whole = self._new_folder(version), snapshot.checksum()
         if self._last and len(self._last[1].deltas) + 1 < self._full_every:
             changes, before = delta.encode(self._last[0].content, snapshot.content), self._last[1]
         else:
             changes = None
         if changes:
             self._store.write(folder, {DELTA_FILE: changes})
-            files = WeightFiles(
-                before.folder, before.sha256, [*before.deltas, Delta(folder, _sha256(changes), checksum)]
-            )
+            files = WeightFiles(before.folder, before.blake3, [*before.deltas, Delta(folder, checksum(changes), whole)])
         else:
             self._store.write(folder, {name: snapshot.content.data, **beside})
-            files = WeightFiles(folder, {name: checksum} | {key: _sha256(value) for key, value in beside.items()})
+            files = WeightFiles(folder, {name: whole} | {key: checksum(value) for key, value in beside.items()})
         if snapshot.dtype == "bfloat16":  # in float32 nearly every weight changes
             self._last = snapshot, files
         return files
@@ -53,7 +51,3 @@ class Publisher:
     def _new_folder(self, version: int) -> str:
         """A name is never used again, even if this version's commit fails and is redone."""
         return f"{self._run}-{version:06d}-{uuid.uuid4().hex[:8]}"
-
-
-def _sha256(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()

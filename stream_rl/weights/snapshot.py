@@ -1,6 +1,5 @@
 """A version's weights in memory, laid out as the safetensors file that workers load."""
 
-import hashlib
 import math
 from collections.abc import Mapping, Sequence
 
@@ -8,6 +7,8 @@ import msgspec
 import numpy as np
 import torch
 from torch import Tensor
+
+from stream_rl.storage import checksum
 
 _CODES = {"float32": "F32", "bfloat16": "BF16"}
 
@@ -38,5 +39,5 @@ class Snapshot:
     def fill(self, name: str, tensor: Tensor) -> None:
         self.tensors[name].copy_(tensor.detach())
 
-    def sha256(self) -> str:
-        return hashlib.sha256(self.content.data).hexdigest()
+    def checksum(self) -> str:
+        return checksum(self.content.data)

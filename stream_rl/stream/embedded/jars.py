@@ -10,7 +10,7 @@ import httpx
 import platformdirs
 
 from stream_rl.errors import InputError, StreamRLError, describe
-from stream_rl.storage import sha256, write_atomically
+from stream_rl.storage import write_atomically
 
 PINS = Path(__file__).with_name("jars.sha256")
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def classpath() -> str:
     cache = Path(os.environ.get("STREAM_RL_CACHE") or platformdirs.user_cache_dir("stream-rl"), "jars")
     pins = {name: digest for digest, name in map(str.split, PINS.read_text().splitlines())}
     files = {name: cache / Path(name).name for name in pins}
-    missing = [name for name, file in files.items() if not file.exists() or sha256(file) != pins[name]]
+    missing = [name for name, file in files.items() if not file.exists() or sha256(file.read_bytes()) != pins[name]]
     if missing:
         logger.info("Downloading Apache Kafka (%d jars) to %s", len(missing), cache)
         client = httpx.Client(base_url=_repository(), follow_redirects=True, timeout=httpx.Timeout(60, connect=10))
@@ -54,6 +54,10 @@ def _download(client: httpx.Client, name: str, digest: str, target: Path) -> Non
             f"Cannot download {target.name} for the embedded Kafka broker ({describe(error)}). Set "
             "STREAM_RL_MAVEN_MIRROR to a Maven repository, or STREAM_RL_KAFKA_HOME to a Kafka folder."
         ) from error
-    if hashlib.sha256(content).hexdigest() != digest:
+    if sha256(content) != digest:
         raise StreamRLError(f"The downloaded {target.name} does not have its pinned SHA-256 sum. It was not kept.")
     write_atomically(target, content, durable=False)
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,26 @@
+"""Keeps freed host memory in the process, on glibc.
+
+glibc gives each large block back to the system when it is freed, so every update would fault its activations,
+gradients and snapshot in again. That takes a fifth of its time on a CPU.
+"""
+
+import ctypes
+import os
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def keep_freed_memory() -> None:
+    """Call it before torch is imported or a thread starts: only the main arena can keep large blocks."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's tensors
+    if _GLIBC is not None:
+        for parameter, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+            _GLIBC.mallopt(parameter, value)
+
+
+def return_freed_memory() -> None:
+    """For after a peak that will not come again soon, such as loading a model."""
+    if _GLIBC is not None:
+        _GLIBC.malloc_trim(0)

@@ -2,7 +2,7 @@
 
     .venv/bin/python benchmarks/run.py examples/calculator.yaml run.seed=1
 
-Memory is the proportional set size summed over all the run's processes, read once a second.
+Memory is the proportional set size summed over all the run's processes, read every few seconds.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 
 import psutil
 
@@ -23,14 +24,22 @@ def memory_of(root: psutil.Process) -> int:
     return total
 
 
+def peak_memory(root: psutil.Popen, until: Callable[[], bool]) -> int:
+    """Watch until then, or until it exits. A reading walks the page tables, so more of them would slow it down."""
+    peak = 0
+    while root.poll() is None and not until():
+        peak = max(peak, memory_of(root))
+        with contextlib.suppress(psutil.TimeoutExpired):
+            root.wait(4)
+    return peak
+
+
 def main(arguments: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        started, peak = time.monotonic(), 0
+        started = time.monotonic()
         command = [sys.executable, "-m", "stream_rl", "train", *arguments, f"run.dir={folder}", "--json"]
         with psutil.Popen(command, stdout=subprocess.PIPE) as train:
-            while train.poll() is None:
-                peak = max(peak, memory_of(train))
-                time.sleep(1)
+            peak = peak_memory(train, until=lambda: False)
             if train.returncode:
                 sys.exit(train.returncode)
             summary = json.load(train.stdout)

@@ -4,17 +4,15 @@
 """
 
 import asyncio
-import os
 import random
 import statistics
 import time
 from collections.abc import Callable
 
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the stream-rl command does; all three get it
-
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
+from stream_rl.allocator import keep_freed_memory
 from stream_rl.episodes import Sampling
 from stream_rl.inference.base import Request
 from stream_rl.inference.transformers_sampler import TransformersSampler
@@ -71,6 +69,7 @@ def stream_rl() -> Callable[[Prompts], int]:
 
 
 if __name__ == "__main__":
+    keep_freed_memory()  # as the stream-rl command does; all three get it
     torch.set_num_threads(1)
     for engine in (generate, generate_batch, stream_rl):
         sample, rates = engine(), []

@@ -20,7 +20,9 @@ def throughput() -> None:
         with tempfile.TemporaryDirectory() as folder:
             slow = f"env.args.reward_fn={HERE / 'peers' / 'digits.py'}:slow_digit_share"
             tasks = write_tasks("short", DATA, Path(folder))
-            result = run_ours(WORKLOADS["short"], tasks, [slow, f"rollout.max_staleness={staleness}"])
+            result = run_ours(
+                WORKLOADS["short"]._replace(timed_updates=6), tasks, [slow, f"rollout.max_staleness={staleness}"]
+            )
         rates[staleness] = result["tokens_per_second"]
         print(json.dumps({staleness: result}), flush=True)
     print(json.dumps({"ratio": round(rates[4] / rates[0], 2)}))

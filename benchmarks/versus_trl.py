@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
-from run import memory_of
+from run import peak_memory
 
 from stream_rl.config import load_config
 from stream_rl.model.hub import fetch_model
@@ -41,9 +41,20 @@ class Workload(NamedTuple):
     trl: dict[str, Any]
 
 
+CONTINUOUS_BATCHING = {
+    "use_transformers_continuous_batching": True,
+    "transformers_continuous_batching_config": {"block_size": 16, "num_blocks": 512, "max_batch_tokens": 256},
+}
 WORKLOADS = {
-    "short": Workload(4, 16, 8, {"per_device_train_batch_size": 8}),
+    "short": Workload(4, 16, 8, {"per_device_train_batch_size": 8, **CONTINUOUS_BATCHING}),
     "long": Workload(2, 128, 4, {"per_device_train_batch_size": 8}),
+}
+# What stream_rl.allocator sets for our processes, so that TRL has it too.
+ALLOCATOR = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
 }
 
 
@@ -57,34 +68,34 @@ def write_tasks(name: str, data: Path, folder: Path) -> Path:
     return file
 
 
-def figures(updates: list[dict[str, float]], peak: int) -> dict[str, Any]:
-    seconds = [update["seconds"] for update in updates]
-    return {
-        "tokens_per_second": round(sum(update["tokens"] for update in updates) / sum(seconds), 2),
-        "seconds": [round(value, 1) for value in seconds],
-        "peak_gb": round(peak / 1e9, 2),
-    }
+def figures(tokens: int, seconds: list[float], span: float, peak: int) -> dict[str, Any]:
+    rounded = [round(value, 1) for value in seconds]
+    return {"tokens_per_second": round(tokens / span, 2), "seconds": rounded, "peak_gb": round(peak / 1e9, 2)}
 
 
-def run_trl(python: str, workload: Workload, tasks: Path, settings: dict[str, Any], updates: int) -> dict[str, Any]:
+def run_trl(
+    python: str, workload: Workload, tasks: Path, settings: dict[str, Any], updates: int, env: dict[str, str]
+) -> dict[str, Any]:
     job = workload._asdict() | {"model": str(fetch_model(MODEL)), "tasks": str(tasks), "lr": LR, "updates": updates}
     command = [python, str(HERE / "peers" / "trl_run.py"), json.dumps(job | {"settings": workload.trl | settings})]
-    env, peak = os.environ | {"THP_MEM_ALLOC_ENABLE": "1"}, 0  # stream-rl turns huge pages on, so TRL gets them too
     with tempfile.TemporaryFile("w+") as output:
-        with psutil.Popen(command, stdout=output, env=env) as process:
-            while process.poll() is None:
-                peak = max(peak, memory_of(process))
-                time.sleep(1)
+        with psutil.Popen(command, stdout=output, env=os.environ | env) as process:
+            peak = peak_memory(process, until=lambda: False)
         if process.returncode:
             sys.exit("TRL failed.")
         output.seek(0)
         rows = [json.loads(line) for line in output if line.startswith('{"seconds"')]
-    return figures(rows[1:] or rows, peak)
+    timed = rows[1:] or rows
+    seconds, generating = [row["seconds"] for row in timed], [round(row["generating"], 1) for row in timed]
+    return figures(sum(row["tokens"] for row in timed), seconds, sum(seconds), peak) | {"generating": generating}
 
 
 def run_ours(workload: Workload, tasks: Path, overrides: list[str]) -> dict[str, Any]:
-    """The clock starts after the staleness has built up, and stops while the run is still sampling as far ahead."""
-    file, digits = tasks.with_suffix(".yaml"), HERE / "peers" / "digits.py"
+    """The clock starts once the staleness has built up.
+
+    Sampling must keep pace: if it took longer to sample as many batches as were trained, that time counts instead.
+    """
+    file, graded_at, digits = tasks.with_suffix(".yaml"), tasks.with_suffix(".times"), HERE / "peers" / "digits.py"
     settings = {
         "run": {"dir": str(tasks.with_suffix(""))},
         "broker": "embedded",
@@ -97,18 +108,32 @@ def run_ours(workload: Workload, tasks: Path, overrides: list[str]) -> dict[str,
         "learner": {"max_tokens_per_row": 800},
     }
     file.write_text(json.dumps(settings))
-    config, peak = load_config(file, overrides), 0
-    folder, warm_up = RunFolder(config), config.rollout.max_staleness + 1
-    with psutil.Popen([sys.executable, "-m", "stream_rl", "train", str(file), *overrides], stdout=sys.stderr) as train:
-        while len(rows := folder.read_metrics()) < warm_up + workload.timed_updates:
-            if train.poll() is not None:
-                sys.exit("stream-rl failed.")
-            peak = max(peak, memory_of(train))
-            time.sleep(1)
+    graded_at.touch()
+    config = load_config(file, overrides)
+    folder, staleness, count = RunFolder(config), config.rollout.max_staleness, workload.timed_updates
+    warm_up, episodes = min(staleness, 2) + 1, workload.groups * config.rollout.group_size
+
+    def sampled() -> list[float]:
+        """When each batch was done, from the last that can have been sampled before the clock starts."""
+        return sorted(map(float, graded_at.read_text().split()))[episodes - 1 :: episodes][warm_up + staleness - 1 :]
+
+    def has_enough() -> bool:
+        return len(folder.read_metrics()) >= warm_up + count and len(sampled()) > count
+
+    command = [sys.executable, "-m", "stream_rl", "train", str(file), *overrides]
+    with psutil.Popen(command, stdout=sys.stderr, env=os.environ | {"GRADED_AT": str(graded_at)}) as train:
+        peak = peak_memory(train, until=has_enough)
+        if train.poll() is not None:
+            sys.exit("stream-rl failed.")
         train.terminate()
-    timed = rows[warm_up:]
-    result = figures([{"seconds": row["seconds"], "tokens": row["trained_tokens"]} for row in timed], peak)
-    return result | {"share_of_matmul_limit": round(least_seconds(timed) / sum(row["seconds"] for row in timed), 2)}
+    timed = folder.read_metrics()[warm_up : warm_up + count]
+    seconds, sampling = [row["seconds"] for row in timed], sampled()[count] - sampled()[0]
+    span = max(sum(seconds), sampling)
+    return figures(sum(row["trained_tokens"] for row in timed), seconds, span, peak) | {
+        "seconds_of_sampling": round(sampling, 1),
+        "seconds_without_a_batch": round(sum(row["idle_seconds"] for row in timed), 1),
+        "share_of_matmul_limit": round(least_seconds(timed) / span, 2),
+    }
 
 
 def least_seconds(rows: list[dict[str, Any]]) -> float:
@@ -131,6 +156,7 @@ def main() -> None:
     parser.add_argument("--trl-python", default=".venv-trl/bin/python")
     parser.add_argument("--trl-settings", type=json.loads, default={}, help="GRPOConfig arguments to try, as JSON.")
     parser.add_argument("--trl-updates", type=int, default=3, help="The first is left out, unless it is the only one.")
+    parser.add_argument("--trl-stock-allocator", action="store_true", help="Do not give TRL our malloc settings.")
     parser.add_argument("--only", choices=["trl", "stream-rl"])
     parser.add_argument("--workload", choices=WORKLOADS)
     parser.add_argument("overrides", nargs="*", help="For stream-rl, as key=value.")
@@ -140,7 +166,7 @@ def main() -> None:
             tasks, workload, results = write_tasks(name, arguments.data, Path(folder)), WORKLOADS[name], {}
             if arguments.only != "stream-rl":
                 trl = arguments.trl_python, workload, tasks, arguments.trl_settings, arguments.trl_updates
-                results["trl"] = run_trl(*trl)
+                results["trl"] = run_trl(*trl, {} if arguments.trl_stock_allocator else ALLOCATOR)
             if arguments.only != "trl":
                 results["stream-rl"] = run_ours(workload, tasks, arguments.overrides)
         print(json.dumps({name: results}), flush=True)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -87,3 +88,30 @@ def test_memory_grows_linearly_up_to_eight_episodes_of_8k_tokens():
     short, long = map(int, subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout.split())
     assert short < long < 5 * short  # 4 is linear, and 16 quadratic
     assert long < (8 * 8192) ** 2 / 4  # a dense mask alone would take a byte a pair
+
+
+@pytest.fixture
+def one_thread():
+    usual = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(usual)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_deferred_weight_gradients_are_exact(one_thread, architecture, checkpointing):
+    assert_matches_reference(random_batch(1), architecture, max_tokens=100, activation_checkpointing=checkpointing)
+
+
+def test_deferred_weight_gradients_have_the_same_bits_from_either_thread(one_thread):
+    helped, alone = (Experiment(tiny_model(attention_bias=True), 100) for _ in range(2))
+    release = threading.Event()
+    busy = alone.trainer._deferred._helper.submit(release.wait)
+    try:
+        for experiment in (helped, alone):
+            experiment.update(random_batch(4, longest=200))
+        assert not busy.done()
+    finally:
+        release.set()
+    assert torch.equal(helped.gradients[0], alone.gradients[0])

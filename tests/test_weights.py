@@ -104,8 +104,8 @@ def test_workers_that_follow_lag_or_join_late_all_catch_up_and_the_store_stays_b
     for number, snapshot in enumerate(itertools.islice(drifting(), 11), 1):
         if number == 6:
             publish(Publisher(store, "run", 4), snapshot, number)  # by a learner that died before its commit
+        publisher.prune(number - 1, previous)
         files = publish(publisher, snapshot, number)
-        publisher.prune(number, [previous, files])
         late = WeightCache(WeightStore(url), tmp_path / "late")
         assert all(holds(cache.fetch(files), snapshot) for cache in [following, late] + [lagging] * (number % 2))
         assert len(store.folders()) <= 6
@@ -207,7 +207,7 @@ async def test_a_worker_that_finds_files_gone_jumps_to_the_newest_version(make_c
         version = Version(number, files, make_probe(model.score, model.vocabulary, "float32"))
         async with run.log.writer() as writer:
             await writer.write([Message(run.topics.weights, LEDGER.encode(Updated(version, [], {}, {})))])
-        publisher.prune(number, [files])
+        publisher.prune(number, files)
 
     async def overtaken(files):
         if "-000001-" in files.folder:

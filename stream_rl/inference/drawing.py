@@ -13,13 +13,15 @@ def draw(logits: Tensor, sampling: Sampling, rows: list[int], uniforms: list[flo
     Each draw brings its own random number, so a seeded request gets the same reply in any batch.
     """
     distinct, index = torch.tensor(rows, device=logits.device).unique(return_inverse=True)
-    logits = logits[distinct]
+    if len(distinct) < len(logits):
+        logits = logits[distinct]
     if sampling.temperature == 0:
         logprobs = logits.log_softmax(-1)
         tokens = logits.argmax(-1)[index]
     else:
-        logprobs = _truncated(logits / sampling.temperature, sampling).log_softmax(-1)
-        cumulative = logprobs.exp().cumsum(-1)[index]
+        tempered = logits if sampling.temperature == 1 else logits / sampling.temperature
+        logprobs = _truncated(tempered, sampling).log_softmax(-1)
+        cumulative = logprobs.exp().cumsum_(-1).index_select(0, index)
         fractions = torch.tensor(uniforms, device=logits.device).clamp(max=1 - 2**-23)
         tokens = torch.searchsorted(cumulative, fractions[:, None] * cumulative[:, -1:], right=True)[:, 0]
         tokens = tokens.clamp(max=logits.shape[1] - 1)

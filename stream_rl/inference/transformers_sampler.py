@@ -17,6 +17,7 @@ from stream_rl.errors import describe
 from stream_rl.inference.base import Reply, Request, SamplerError
 from stream_rl.inference.decoders import Decoder, PlainDecoder, Sequence, TreeDecoder
 from stream_rl.inference.drawing import draw
+from stream_rl.inference.narrow_linear import favour_few_rows
 from stream_rl.model.language_model import LanguageModel
 from stream_rl.model.loading import WEIGHTS_FILE, copy_weights, end_token_ids, load_model, pick_device, pick_dtype
 from stream_rl.model.lora import ADAPTER_FILE, add_adapters, trained_parameters
@@ -41,6 +42,7 @@ class TransformersSampler:
     """
 
     def __init__(self, model: Any, end_ids: abc.Set[int], cache_tokens: int | None = None) -> None:
+        favour_few_rows(model)
         self._model = LanguageModel(model)
         self._end_ids = end_ids
         self.max_length = int(getattr(self._model.config, "max_position_embeddings", None) or 2**31)
@@ -118,7 +120,7 @@ class TransformersSampler:
                     if not generation.reply.done():
                         generation.reply.set_result(reply)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _pass(self, batch: list[_Generation], version: int) -> list[tuple[_Generation, Reply]]:
         ready, logits, rows = self._decoder.advance(list(batch))
         for generation in batch:

@@ -113,9 +113,8 @@ class Backend:
         arguments = draft.snapshot, self._weights_file, self._companions, draft.number
         return Version(draft.number, await self._store_thread.call(self._publisher.publish, *arguments), draft.probe)
 
-    async def prune(self, previous: Version, committed: Version) -> None:
-        """A worker may still be fetching the previous version."""
-        await self._store_thread.call(self._publisher.prune, committed.number, [previous.files, committed.files])
+    async def prune(self, committed: Version) -> None:
+        await self._store_thread.call(self._publisher.prune, committed.number, committed.files)
 
     async def checkpoint(self, number: int) -> None:
         if self._saved != number:

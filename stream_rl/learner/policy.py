@@ -1,3 +1,4 @@
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -47,12 +48,13 @@ class Policy(torch.nn.Module):
         hidden = self.model.tree_hidden(row.tree)[tensor(nodes)]
         size = max(1, _LOGITS_PER_CHUNK // self.model.vocabulary)
         outputs, order = [], []
-        for index, chunk in enumerate(hidden.split(size)):
-            members = np.flatnonzero(node_of_token // size == index)
-            arguments = (chunk, tensor(node_of_token[members] % size), tensor(row.targets[members]))
-            # Only the last chunk's logits are kept for the backward pass; the others' are computed again.
-            last = (index + 1) * size >= len(nodes)
-            outputs.append(head(*arguments) if last else checkpoint(head, *arguments, use_reentrant=False))
+        # Only the last chunk's logits are kept for the backward pass, so that one is made a full one.
+        bounds = [0, *range(len(nodes), 0, -size)[::-1]]
+        chunks = hidden.split(np.diff(bounds).tolist())
+        for (start, end), chunk in zip(itertools.pairwise(bounds), chunks, strict=True):
+            members = np.flatnonzero((start <= node_of_token) & (node_of_token < end))
+            arguments = (chunk, tensor(node_of_token[members] - start), tensor(row.targets[members]))
+            outputs.append(head(*arguments) if end == len(nodes) else checkpoint(head, *arguments, use_reentrant=False))
             order.append(members)
         restore = tensor(np.argsort(np.concatenate(order)))
         logprobs, entropy = (torch.cat(parts)[restore] for parts in zip(*outputs, strict=True))

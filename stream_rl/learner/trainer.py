@@ -14,6 +14,7 @@ from stream_rl.config import Config
 from stream_rl.config.schema import AlgorithmConfig
 from stream_rl.episodes import Episode
 from stream_rl.learner import credit
+from stream_rl.learner.deferred import DeferredGradients
 from stream_rl.learner.hyperparameters import Hyperparameters
 from stream_rl.learner.objective import is_regularised, policy_loss, row_loss
 from stream_rl.learner.packing import Row, pack_row, split_samples
@@ -52,6 +53,11 @@ class Trainer:
         on_gpu, checkpointing = ranks.device.type == "cuda", config.learner.activation_checkpointing
         if on_gpu if checkpointing is None else checkpointing:
             self.model.checkpoint_layers()
+        self._deferred = None
+        if ranks.count == 1 and ranks.device.type == "cpu":  # the exchanges between ranks expect plain gradients
+            self.model.sparsify_embedding_gradient()
+            if ranks.dtype == "float32" and not config.model.lora.rank:
+                self._deferred = DeferredGradients(self.model)
         policy = Policy(self.model, critic=config.algorithm.name == "ppo")
         self._policy = Parallel(policy, ranks, fsdp=config.learner.fsdp)
         if on_gpu:
@@ -172,8 +178,12 @@ class Trainer:
                 loss, statistics = row_loss(output, row, algorithm)
                 # Ranks average their gradients, and the loss wants their sum.
                 self._ranks.accelerator.backward(loss.sum() * self._ranks.count / tokens)
+                if self._deferred:
+                    self._deferred.catch_up()
             sums.update({name: float(values.detach().sum()) for name, values in {**statistics, "loss": loss}.items()})
             sums.update(tokens=len(loss), computed_tokens=len(row.tree.tokens))
+        if self._deferred:
+            self._deferred.deliver()
         return sums
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -54,6 +54,11 @@ def common_prefix(a: NDArray[Any], b: NDArray[Any]) -> int:
     return int(differing[0]) if len(differing) else length
 
 
+class _Block(NamedTuple):
+    nodes: Tensor
+    keys: Tensor
+
+
 class WholeTreeAttention:
     """Attention when all of a tree's nodes are computed in one pass.
 
@@ -63,34 +68,36 @@ class WholeTreeAttention:
     def __init__(self, tree: TokenTree, device: torch.device) -> None:
         self._depth = torch.as_tensor(tree.depth, device=device)
         self._end = torch.as_tensor(tree.subtree_end, device=device)
-        self._block_size = 128 if device.type == "cpu" else 1024
-        self._starts = range(0, len(tree.tokens), self._block_size)
-        self._keys = [
-            torch.as_tensor(np.flatnonzero(tree.subtree_end[: start + self._block_size] > start), device=device)
-            for start in self._starts
-        ]
+        self._size = size = 128 if device.type == "cpu" else 1024
+        self._blocks = []
+        for index, nodes in enumerate(torch.arange(len(tree.tokens), device=device).split(size)):
+            keys = np.flatnonzero(tree.subtree_end[: (index + 1) * size] > index * size)
+            self._blocks.append(_Block(nodes, torch.as_tensor(keys, device=device)))
+        self._small = [block for block in self._blocks if len(block.keys) <= _RECOMPUTE_ABOVE]
+        self._small_keys = torch.cat([self._end[:0], *(block.keys for block in self._small)])
+        self._small_masks: dict[int | None, list[Tensor]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        outputs = []
-        for start, queries, keys in zip(self._starts, query.split(self._block_size), self._keys, strict=True):
-            arguments = (start, queries, keys, key, value, scale, window)
-            if len(keys) > _RECOMPUTE_ABOVE and torch.is_grad_enabled():
-                outputs.append(checkpoint(self._block, *arguments, use_reentrant=False))
+        if window not in self._small_masks:
+            self._small_masks[window] = [self._mask(block, window, query) for block in self._small]
+        # The backward pass of a gather fills a tensor as large as the whole row's, so the small blocks share one.
+        sizes = [len(block.keys) for block in self._small]
+        keys, values = (tensor.index_select(0, self._small_keys).split(sizes) for tensor in (key, value))
+        small, outputs = zip(keys, values, self._small_masks[window], strict=True), []
+        for block, queries in zip(self._blocks, query.split(self._size), strict=True):
+            if len(block.keys) <= _RECOMPUTE_ABOVE:
+                outputs.append(attend(queries, *next(small), scale))
             else:
-                outputs.append(self._block(*arguments))
+                outputs.append(checkpoint(self._large, block, queries, key, value, scale, window, use_reentrant=False))
         return torch.cat(outputs)
 
-    def _block(
-        self,
-        start: int,
-        query: Tensor,
-        keys: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float | None,
-        window: int | None,
+    def _large(
+        self, block: _Block, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        nodes = torch.arange(start, start + len(query), device=keys.device)
+        key, value = key.index_select(0, block.keys), value.index_select(0, block.keys)
+        return attend(query, key, value, self._mask(block, window, query), scale)
+
+    def _mask(self, block: _Block, window: int | None, like: Tensor) -> Tensor:
+        nodes, keys = block
         visible = (keys[None, :] <= nodes[:, None]) & (nodes[:, None] < self._end[keys][None, :])
-        mask = additive_mask(visible, self._depth[nodes], self._depth[keys], window, query)
-        return attend(query, key.index_select(0, keys), value.index_select(0, keys), mask, scale)
+        return additive_mask(visible, self._depth[nodes], self._depth[keys], window, like)

@@ -191,16 +191,17 @@ class Learner:
 
     async def _release(self, update: _Update) -> None:
         """The files, then the ledger record, which is the only commit point, then admission."""
-        previous = self._version
-        version = await self._backend.publish(update.draft) if update.draft else replace(previous, number=update.number)
+        if update.draft:
+            await self._backend.prune(self._version)  # first, so that the new files take the old ones' space
+            version = await self._backend.publish(update.draft)
+        else:
+            version = replace(self._version, number=update.number)
         outcomes = reporting.outcomes_of(update.batch, update.result)
         metrics = reporting.batch_metrics(update.batch, outcomes)
         metrics |= self._pace.lap(metrics["sampled_tokens"])
         metrics |= {name: value for name, value in update.result.metrics.items() if name not in metrics}
         await self._commit(Updated(version, outcomes, self._hyper.for_ledger(), metrics, update.result.threads))
         await self._feed.admit()
-        if update.draft:
-            await self._backend.prune(previous, version)
 
     async def _validate(self, *, last: bool) -> None:
         number, every = self._version.number, self._config.train.val_every

@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from stream_rl.storage import checksum
 from stream_rl.stream.events import Delta, WeightFiles
@@ -40,9 +40,9 @@ class Publisher:
             self._last = snapshot, files
         return files
 
-    def prune(self, version: int, keep: Iterable[WeightFiles | None]) -> None:
+    def prune(self, version: int, keep: WeightFiles | None) -> None:
         """Delete this run's other folders up to a committed version. Later ones may be another learner's."""
-        kept = {name for files in keep if files for name in (files.folder, *(part.folder for part in files.deltas))}
+        kept = {keep.folder, *(part.folder for part in keep.deltas)} if keep else set()
         for folder in self._store.folders():
             match = re.fullmatch(rf"{self._run}-(\d+)-\w+", folder)
             if match and int(match[1]) <= version and folder not in kept:

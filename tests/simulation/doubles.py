@@ -24,7 +24,7 @@ def has_signal(task_id):
 
 class Disk:
     def __init__(self):
-        self.checkpoints, self.files = {0: 0}, set()
+        self.checkpoints, self.files = {0: 0}, {}
 
     async def fetch(self, files):
         if int(files.folder) not in self.files:
@@ -55,12 +55,12 @@ class Backend:
 
     async def publish(self, draft):
         await self.connection.cross()
-        self.disk.files.add(int(draft.probe.logprobs[0]))
+        self.disk.files[int(draft.probe.logprobs[0])] = draft.number
         return draft
 
-    async def prune(self, previous, committed):
-        if previous.files:
-            self.disk.files.discard(int(previous.files.folder))
+    async def prune(self, committed):
+        kept = committed.files and int(committed.files.folder)
+        self.disk.files = {files: at for files, at in self.disk.files.items() if at > committed.number or files == kept}
 
     async def checkpoint(self, number):
         await self.connection.cross()

@@ -308,5 +308,6 @@ async def test_mended_dead_letters_are_published_once(deployed, tmp_path):
 @pytest.mark.slow
 def test_looking_at_a_run_that_does_not_exist_creates_nothing(broker, config_file, tmp_path):
     assert "There is no run in" in stream_rl("report", config_file, status=2).stderr
-    assert "no such run" in stream_rl("status", config_file, f"broker={broker}", status=2).stderr
+    for command in ("status", "audit", "replay"):
+        assert "no such run" in stream_rl(command, config_file, f"broker={broker}", status=2).stderr
     assert not (tmp_path / "run").exists()

@@ -183,7 +183,8 @@ async def test_replay_gives_the_final_weights_bit_for_bit_after_a_kill_between_c
 
 async def test_replay_takes_other_settings_and_leaves_the_run_as_it_is(make_config, tiny_model, tmp_path):
     run = Cluster(make_config())
-    with pytest.raises(InputError, match="no run to replay"):
+    await run.ledger()
+    with pytest.raises(InputError, match="nothing to replay"):
         await replay(run.config, run.log, [], None)
     before = await run.run()
     still = await replay(make_config("train.lr=0", "train.updates=2"), run.log, ["train.lr", "train.updates"], None)

@@ -5,8 +5,9 @@ import logging
 import os
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 import typer
@@ -16,15 +17,14 @@ from stream_rl.cli import evaluate as evaluating
 from stream_rl.cli import observing
 from stream_rl.cli.arguments import ConfigPath, Json, JsonLogs, Overrides, RunPath
 from stream_rl.cli.running import command, run
-from stream_rl.config import Config, load_config
+from stream_rl.config import load_config
 from stream_rl.data.files import read_json
 from stream_rl.data.sources import encode_rows, load_tasks
 from stream_rl.engine.results import as_table
-from stream_rl.errors import InputError
 from stream_rl.run_folder import RunFolder
 from stream_rl.services import producer
 from stream_rl.stream import audit as auditing
-from stream_rl.stream.broker import open_log
+from stream_rl.stream.broker import open_log, visit_run
 from stream_rl.stream.log import Log
 from stream_rl.stream.topics import Topics, ensure_topics
 from stream_rl.trainer import supervisor
@@ -87,21 +87,22 @@ def evaluate(
 def worker(config_path: ConfigPath, overrides: Overrides = None, json_logs: JsonLogs = False) -> None:
     """Roll out admitted tasks until the run ends."""
 
-    async def serve(config: Config, log: Log) -> None:
+    async def serve(log: Log) -> None:
         from stream_rl.services.observer import observe_worker
         from stream_rl.services.worker import run_worker
 
         await observe_worker(config, log, run_worker)
 
     with command(service=True, json_logs=json_logs):
-        _with_log(load_config(config_path, overrides or ()), "service", serve)
+        config = load_config(config_path, overrides or ())
+        _with_log(open_log(config, "service"), serve)
 
 
 @app.command()
 def learner(config_path: ConfigPath, overrides: Overrides = None, json_logs: JsonLogs = False) -> None:
     """Admit tasks, train on their episodes and publish versions."""
 
-    async def serve(config: Config, log: Log) -> None:
+    async def serve(log: Log) -> None:
         from stream_rl.services.learner import run_learner
         from stream_rl.services.observer import observe_learner
 
@@ -110,7 +111,7 @@ def learner(config_path: ConfigPath, overrides: Overrides = None, json_logs: Jso
     with command(service=True, json_logs=json_logs):
         config = load_config(config_path, overrides or ())
         if os.environ.get("RANK", "0") == "0":
-            _with_log(config, "service", serve)
+            _with_log(open_log(config, "service"), serve)
         else:
             from stream_rl.learner.backend import follow
 
@@ -127,7 +128,7 @@ def publish(
 ) -> None:
     """Publish tasks. Doing so again with the same data adds nothing."""
 
-    async def send(config: Config, log: Log) -> int:
+    async def send(log: Log) -> int:
         await ensure_topics(log, config)
         return await producer.publish(log, topics, itertools.islice(producer.keyed(tasks), total))
 
@@ -138,7 +139,7 @@ def publish(
         else:
             tasks = load_tasks(source, "train", config.data.fields)
         topics, total = Topics(config.run.name), len(tasks) * epochs
-        sent = _with_log(config, "visitor", send)
+        sent = _with_log(open_log(config, "visitor"), send)
         if json:
             _print_json({"topic": topics.tasks, "published": sent, "already_there": total - sent})
         else:
@@ -153,7 +154,7 @@ def topics(config_path: ConfigPath, overrides: Overrides = None, json: Json = Fa
     """Create the run's topics, or check the ones that exist."""
     with command():
         config = load_config(config_path, overrides or ())
-        partitions = _with_log(config, "visitor", lambda config, log: ensure_topics(log, config))
+        partitions = _with_log(open_log(config, "visitor"), lambda log: ensure_topics(log, config))
         if json:
             _print_json({name: {"partitions": count} for name, count in partitions.items()})
         else:
@@ -165,8 +166,8 @@ def topics(config_path: ConfigPath, overrides: Overrides = None, json: Json = Fa
 def audit(run_path: RunPath, overrides: Overrides = None, json: Json = False) -> None:
     """Account for every task from the log. Exit 1 on a broken promise."""
     with command():
-        config = _existing_run(run_path, overrides)
-        report = _with_log(config, "visitor", lambda config, log: auditing.audit(log, Topics(config.run.name)))
+        config = load_config(run_path, overrides or ())
+        report = _with_log(visit_run(config), lambda log: auditing.audit(log, Topics(config.run.name)))
     if json:
         _print_json(report)
     else:
@@ -193,8 +194,8 @@ def replay(
     with command():
         logging.getLogger(replaying.__name__).setLevel(logging.INFO)
         keys = [override.partition("=")[0] for override in overrides or ()]
-        config = _existing_run(run_path, overrides)
-        result = _with_log(config, "visitor", lambda config, log: replaying.replay(config, log, keys, output))
+        config = load_config(run_path, overrides or ())
+        result = _with_log(visit_run(config), lambda log: replaying.replay(config, log, keys, output))
         if json:
             _print_json(result)
         else:
@@ -221,17 +222,10 @@ def export(
             print(f"Version {version} is in {output}")
 
 
-def _existing_run(path: Path, overrides: list[str] | None) -> Config:
-    config = load_config(path, overrides or ())
-    if config.broker in ("auto", "embedded") and not Path(config.run.dir).is_dir():
-        raise InputError(f"There is no run in {config.run.dir}.")
-    return config
-
-
-def _with_log(config: Config, role: Literal["visitor", "service"], work: Callable[[Config, Log], Awaitable[T]]) -> T:
+def _with_log(opening: AbstractAsyncContextManager[Log], work: Callable[[Log], Awaitable[T]]) -> T:
     async def main() -> T:
-        async with open_log(config, role) as log:
-            return await work(config, log)
+        async with opening as log:
+            return await work(log)
 
     return run(main())
 

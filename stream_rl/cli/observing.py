@@ -1,11 +1,9 @@
 """The commands that watch a run: `monitor`, `status`, `inspect` and `report`."""
 
-import contextlib
 import importlib.util
 import json
 import os
 import sys
-from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +15,7 @@ from rich.text import Text
 from stream_rl.cli.arguments import ConfigPath, Json, JsonLogs, Overrides, RunPath
 from stream_rl.cli.running import command, run
 from stream_rl.config import Config, load_config
+from stream_rl.config.schema import LOCAL_BROKERS
 from stream_rl.data.files import read_json
 from stream_rl.episodes import EndReason
 from stream_rl.errors import InputError
@@ -28,9 +27,8 @@ from stream_rl.insight.status import Status, read_status
 from stream_rl.insight.turns import TurnReader
 from stream_rl.run_folder import RunFolder
 from stream_rl.storage import write_atomically
-from stream_rl.stream.broker import open_log
+from stream_rl.stream.broker import open_log, visit_run
 from stream_rl.stream.embedded.server import EmbeddedBroker
-from stream_rl.stream.log import Log
 from stream_rl.stream.topics import Topics
 from stream_rl.trainer.progress import printable
 
@@ -60,7 +58,7 @@ def status(run_path: RunPath, overrides: Overrides = None, json: Json = False) -
 
     async def read(config: Config) -> Status:
         stopped = await _is_stopped(config)
-        async with _visit(config) as log:
+        async with visit_run(config) as log:
             return await read_status(config, log, stopped=stopped)
 
     with command():
@@ -111,9 +109,9 @@ def report(
     """Write one HTML page with a run's curves and episodes."""
 
     async def gather(config: Config) -> findings.Findings:
-        if _is_local(config) and (identity := folder.identity()) and identity.in_memory:
+        if config.broker in LOCAL_BROKERS and (identity := folder.identity()) and identity.in_memory:
             return findings.from_folder(folder, TurnReader.from_config(config))
-        async with _visit(config) as log:
+        async with visit_run(config) as log:
             return await findings.from_log(log, Topics(config.run.name), TurnReader.from_config(config))
 
     with command():
@@ -132,7 +130,7 @@ async def _list_episodes(config: Config, wanted: Filter, limit: int | None, foll
         _show(conversation if as_json else terminal.conversation_text(conversation))
 
     follow = follow and not await _is_stopped(config)  # or this would keep the broker's data from the next `train`
-    async with _visit(config) as log, EpisodeReader.open(log, Topics(config.run.name)) as episodes:
+    async with visit_run(config) as log, EpisodeReader.open(log, Topics(config.run.name)) as episodes:
         turns, newest = TurnReader.from_config(config), Newest(limit or 0)
         async for logged in episodes.past():
             if wanted(logged):
@@ -149,7 +147,7 @@ async def _list_episodes(config: Config, wanted: Filter, limit: int | None, foll
 
 async def _list_dead_letters(config: Config, limit: int | None, as_json: bool) -> None:
     topics = Topics(config.run.name)
-    async with _visit(config) as log:
+    async with visit_run(config) as log:
         found = await letters.read_dead_letters(log, topics)
         shown = found[-limit:] if limit else found
         for letter in await letters.with_whole_values(log, topics, shown) if as_json else shown:
@@ -163,7 +161,7 @@ async def _republish(config: Config, file: Path, as_json: bool) -> None:
         mended = letters.as_mended(read_json(str(file), file.read_bytes()))
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from None
-    async with _visit(config) as log:
+    async with visit_run(config) as log:
         result = await letters.republish(log, Topics(config.run.name), mended)
     _show(
         result if as_json else Text(f"Published {result.published} tasks; {result.already_there} were already there.")
@@ -173,23 +171,8 @@ async def _republish(config: Config, file: Path, as_json: bool) -> None:
         raise InputError(f"Dead letters that are still no tasks: {len(result.refused)}. The first, {origin}: {reason}.")
 
 
-def _is_local(config: Config) -> bool:
-    return config.broker in ("auto", "embedded", "memory")
-
-
 async def _is_stopped(config: Config) -> bool:
-    return _is_local(config) and await EmbeddedBroker(RunFolder(config).path).find() is None
-
-
-@contextlib.asynccontextmanager
-async def _visit(config: Config) -> AsyncIterator[Log]:
-    """The log of a run that exists. Looking creates nothing."""
-    if _is_local(config) and not Path(config.run.dir).is_dir():
-        raise InputError(f"There is no run in {config.run.dir}.")
-    async with open_log(config, "visitor") as log:
-        if (ledger := Topics(config.run.name).weights) not in await log.partition_counts():
-            raise InputError(f"Kafka at {log.address} has no topic {ledger}, so there is no such run.")
-        yield log
+    return config.broker in LOCAL_BROKERS and await EmbeddedBroker(RunFolder(config).path).find() is None
 
 
 def _show(value: object) -> None:

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from stream_rl.config.references import anchor_references
-from stream_rl.config.schema import Config
+from stream_rl.config.schema import LOCAL_BROKERS, Config
 from stream_rl.errors import InputError
 
 PASSWORD_VARIABLE = "STREAM_RL_KAFKA_PASSWORD"
@@ -136,7 +136,7 @@ def _refuse_unknown_keys(values: Mapping[str, Any], section: type[msgspec.Struct
 def _check(config: Config) -> None:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}", config.run.name):
         raise InputError("run.name becomes part of topic names: use letters, digits, '.', '_' and '-'.")
-    if config.broker not in ("auto", "embedded", "memory"):
+    if config.broker not in LOCAL_BROKERS:
         for address in config.broker.split(","):
             match = _ADDRESS.fullmatch(address.strip())
             if not match or int(match[2]) > 65535:

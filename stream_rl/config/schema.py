@@ -11,6 +11,9 @@ Positive = Annotated[float, Meta(gt=0, le=1e12)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e12)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 
+LOCAL_BROKERS = ("auto", "embedded", "memory")
+"""The values of `broker` that are no address: `train` runs these itself."""
+
 
 class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass

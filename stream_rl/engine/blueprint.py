@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import inspect
 import pickle
 import sys
 from dataclasses import dataclass, field
@@ -55,8 +56,9 @@ class Blueprint:
         if unwritten := sorted(getattr(self.env_class, "__abstractmethods__", ())):
             raise InputError(f"{env} needs a subclass that defines {', '.join(unwritten)}.")
         for built_in in (ToolEnvironment, SingleTurnEnvironment):  # a user's own class may take any key
-            if self.env_class is built_in and (unknown := sorted(self.env_args.keys() - set(built_in.OPTIONS))):
-                raise InputError(f"{env} has no env.args.{unknown[0]}. It takes: {', '.join(built_in.OPTIONS)}.")
+            options = [name for name in inspect.signature(built_in).parameters if name != "task"]
+            if self.env_class is built_in and (unknown := sorted(self.env_args.keys() - options)):
+                raise InputError(f"{env} has no env.args.{unknown[0]}. It takes: {', '.join(options)}.")
         try:
             self.new_agent()
             if issubclass(self.env_class, ToolEnvironment):

@@ -16,7 +16,7 @@ class ToolEnvironment(BaseEnv):
     given no answer, and earns nothing.
     """
 
-    OPTIONS: tuple[str, ...] = ("tools", "tool_map", "reward_fn", "max_steps")
+    _OPTIONS: tuple[str, ...] = ("tools", "tool_map", "reward_fn", "max_steps")
 
     def __init__(
         self,
@@ -61,4 +61,4 @@ class ToolEnvironment(BaseEnv):
 
     @classmethod
     def from_dict(cls, info: dict[str, Any]) -> Self:
-        return build(cls, info, cls.OPTIONS)
+        return build(cls, info, cls._OPTIONS)

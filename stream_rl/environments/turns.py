@@ -12,7 +12,7 @@ from stream_rl.rewards.base import RewardFunction, RewardOutput, grade
 class MultiTurnEnvironment(BaseEnv):
     """Subclasses write `get_reward_and_next_obs`, and may set `self.done` in it to end before `max_turns`."""
 
-    OPTIONS: tuple[str, ...] = ("max_turns", "reward_fn")
+    _OPTIONS: tuple[str, ...] = ("max_turns", "reward_fn")
 
     def __init__(self, task: dict[str, Any] | None = None, max_turns: int = 3) -> None:
         self.task = task or {}
@@ -40,13 +40,13 @@ class MultiTurnEnvironment(BaseEnv):
 
     @classmethod
     def from_dict(cls, info: dict[str, Any]) -> Self:
-        return build(cls, info, cls.OPTIONS)
+        return build(cls, info, cls._OPTIONS)
 
 
 class SingleTurnEnvironment(MultiTurnEnvironment):
     """One reply, graded by `reward_fn`."""
 
-    OPTIONS = ("reward_fn",)
+    _OPTIONS = ("reward_fn",)
 
     def __init__(self, task: dict[str, Any] | None = None, reward_fn: RewardFunction | None = None) -> None:
         super().__init__(task, max_turns=1)

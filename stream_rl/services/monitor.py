@@ -17,9 +17,10 @@ from stream_rl.concurrency import run_all
 from stream_rl.config import Config
 from stream_rl.errors import InputError, StreamRLError, describe
 from stream_rl.stream.events import STEPS, EpisodeEnded, read_events
+from stream_rl.stream.kafka_connection import connection_options
 from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.log import MAX_RECORD_BYTES, Log, Message, Reader, Record, TopicSpec
-from stream_rl.stream.offsets import Offsets, connection_options
+from stream_rl.stream.offsets import Offsets
 from stream_rl.stream.stats import STATS, TALLIES, GroupTally, Stats, Totals, key_of
 from stream_rl.stream.topics import Topics, ensure_topics
 from stream_rl.telemetry.monitor import MonitorMetrics

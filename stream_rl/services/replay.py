@@ -45,8 +45,6 @@ async def replay(config: Config, log: Log, overridden: Collection[str], output: 
     for key in overridden:
         if key in _FIXED_BY_THE_LOG or key.startswith(("agent", "env", "data", "rollout", "validation")):
             raise InputError(f"{key} shaped what the log holds, so a replay cannot change it.")
-    if topics.weights not in await log.partition_counts():
-        raise InputError(f"Kafka at {log.address} has no topic {topics.weights}, so there is no run to replay.")
     ledger = await Ledger.read(log, topics, history=False)
     if ledger.latest is None or not ledger.latest.number:
         raise InputError("This run has made no update yet, so there is nothing to replay.")
@@ -70,7 +68,8 @@ async def replay(config: Config, log: Log, overridden: Collection[str], output: 
         await backend.save_model(last)
         snapshot, files = (await backend.draft(last)).snapshot, update.version.files
     published = [] if files is None else [files.deltas[-1].rebuilt_blake3] if files.deltas else files.blake3.values()
-    return Replayed(str(folder.path), str(folder.model), last, snapshot is not None and snapshot.checksum() in published)
+    identical = snapshot is not None and snapshot.checksum() in published
+    return Replayed(str(folder.path), str(folder.model), last, identical)
 
 
 def _own_config(config: Config, output: Path | None) -> Config:

@@ -33,8 +33,6 @@ class Audit(msgspec.Struct):
 
 async def audit(log: Log, topics: Topics) -> Audit:
     """The topics are read from effect to cause, so a run that goes on meanwhile shows no false breach."""
-    if topics.weights not in await log.partition_counts():
-        raise InputError(f"Kafka at {log.address} has no topic {topics.weights}, so there is no run to audit.")
     report = Audit()
     updates, bounds = await _read_ledger(log, topics, report)
     await _account_for_tasks(log, topics, updates, report)

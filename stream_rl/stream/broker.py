@@ -7,7 +7,7 @@ from typing import Literal
 
 from stream_rl.concurrency import in_thread
 from stream_rl.config import Config
-from stream_rl.config.schema import KafkaConfig
+from stream_rl.config.schema import LOCAL_BROKERS, KafkaConfig
 from stream_rl.errors import InputError
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream.embedded.jars import JarsUnavailableError, classpath
@@ -15,6 +15,7 @@ from stream_rl.stream.embedded.server import EmbeddedBroker
 from stream_rl.stream.kafka import KafkaLog
 from stream_rl.stream.log import Log, OutageError
 from stream_rl.stream.memory import MemoryLog
+from stream_rl.stream.topics import Topics
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ async def open_log(
     A service (`worker`, `learner`) needs the owner's. An owner that wants to watch over it passes `broker`.
     """
     folder = RunFolder(config)
-    if config.broker not in ("auto", "embedded", "memory"):
+    if config.broker not in LOCAL_BROKERS:
         log = KafkaLog(config.broker, config.kafka)
         try:
             await log.check()
@@ -56,6 +57,17 @@ async def open_log(
     else:
         async with broker.serve(share=role == "visitor") as address:
             yield KafkaLog(address, KafkaConfig())
+
+
+@contextlib.asynccontextmanager
+async def visit_run(config: Config) -> AsyncIterator[Log]:
+    """The log of a run that exists. Looking creates nothing."""
+    if config.broker in LOCAL_BROKERS and not RunFolder(config).path.is_dir():
+        raise InputError(f"There is no run in {config.run.dir}.")
+    async with open_log(config, "visitor") as log:
+        if (ledger := Topics(config.run.name).weights) not in await log.partition_counts():
+            raise InputError(f"Kafka at {log.address} has no topic {ledger}, so there is no such run.")
+        yield log
 
 
 async def _in_memory(config: Config, broker: EmbeddedBroker, *, may_fall_back: bool) -> bool:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,11 +14,10 @@ from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment, Cons
 from stream_rl.config.schema import KafkaConfig
 from stream_rl.errors import StreamRLError, describe
 from stream_rl.stream.assignment import balance
-from stream_rl.stream.kafka_connection import client_options, explain_refusal
+from stream_rl.stream.kafka_connection import client_options, explain_refusal, started
 from stream_rl.stream.log import MAX_RECORD_BYTES, FencedError, Message, OutageError, Record, TopicSpec
 
 _REQUEST_DEADLINE = 120.0
-_STOP_DEADLINE = 5.0
 _CONSUMER_OPTIONS = {
     "enable_auto_commit": False,
     "auto_offset_reset": "none",  # a missing offset means lost data, which a reset would hide
@@ -39,7 +37,6 @@ _LASTING = (
     errors.InconsistentGroupProtocolError,
 )
 _REBALANCED = (errors.CommitFailedError, errors.IllegalStateError)
-logger = logging.getLogger(__name__)
 
 
 class KafkaLog:
@@ -57,11 +54,11 @@ class KafkaLog:
             return await self._partition_counts()
 
     async def _partition_counts(self) -> dict[str, int]:
-        async with _started(AIOKafkaAdminClient(**self._options)) as admin:
+        async with started(AIOKafkaAdminClient(**self._options)) as admin:
             return {topic["topic"]: len(topic["partitions"]) for topic in await admin.describe_topics()}
 
     async def create_topics(self, specs: Sequence[TopicSpec]) -> None:
-        async with _request(self.address), _started(AIOKafkaAdminClient(**self._options)) as admin:
+        async with _request(self.address), started(AIOKafkaAdminClient(**self._options)) as admin:
             replicas = self._config.replication_factor or min(3, len((await admin.describe_cluster())["brokers"]))
             topics = [NewTopic(s.name, s.partitions, replicas, topic_configs=dict(s.settings)) for s in specs]
             for name, code, *detail in (await admin.create_topics(topics)).topic_errors:
@@ -83,7 +80,7 @@ class KafkaLog:
         )
         async with contextlib.AsyncExitStack() as stack:
             async with _request(self.address):
-                await stack.enter_async_context(_started(producer))
+                await stack.enter_async_context(started(producer))
             yield _Writer(producer, self.address, transactional=transactional_id is not None)
 
     @contextlib.asynccontextmanager
@@ -96,7 +93,7 @@ class KafkaLog:
             start = dict.fromkeys(range(counts[topic]), 0)
         async with contextlib.AsyncExitStack() as stack:
             async with _request(self.address):
-                await stack.enter_async_context(_started(consumer))
+                await stack.enter_async_context(started(consumer))
                 consumer.assign([TopicPartition(topic, partition) for partition in start])
                 for partition, offset in start.items():
                     consumer.seek(TopicPartition(topic, partition), offset)
@@ -111,7 +108,7 @@ class KafkaLog:
         consumer.subscribe([topic], listener=member)
         async with contextlib.AsyncExitStack() as stack:
             async with _request(self.address):
-                await stack.enter_async_context(_started(consumer))
+                await stack.enter_async_context(started(consumer))
             yield member
 
 
@@ -232,20 +229,6 @@ class _StickyAssignor:
 
     def on_assignment(self, assignment: Any) -> None:
         self._held = [partition.partition for partition in assignment.partitions()]
-
-
-@contextlib.asynccontextmanager
-async def _started(client: Any) -> AsyncIterator[Any]:
-    try:
-        await client.start()
-        yield client
-    finally:
-        stopping = asyncio.ensure_future(client.stop() if hasattr(client, "stop") else client.close())
-        await asyncio.wait([stopping], timeout=_STOP_DEADLINE)  # it hangs when the broker is gone
-        if not stopping.done():
-            stopping.cancel()
-        elif not stopping.cancelled() and (error := stopping.exception()):
-            logger.info("A Kafka client did not close cleanly: %s", describe(error))
 
 
 @contextlib.asynccontextmanager

@@ -1,20 +1,22 @@
-"""How clients connect to Kafka, and why a connection was refused."""
+"""How clients connect to Kafka and leave it, and why a connection was refused."""
 
 import asyncio
 import contextlib
 import logging
 import ssl
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 from aiokafka import errors
 
 from stream_rl.config.loading import PASSWORD_VARIABLE
-from stream_rl.config.schema import KafkaConfig
+from stream_rl.config.schema import LOCAL_BROKERS, Config, KafkaConfig
 from stream_rl.errors import InputError, describe
 from stream_rl.stream.log import OutageError
 
 _BAD_CREDENTIALS = (errors.SaslAuthenticationFailed, errors.UnsupportedSaslMechanismError)
+_STOP_DEADLINE = 5.0
+logger = logging.getLogger(__name__)
 
 
 def client_options(address: str, config: KafkaConfig) -> dict[str, Any]:
@@ -32,6 +34,29 @@ def client_options(address: str, config: KafkaConfig) -> dict[str, Any]:
         options["sasl_plain_username"] = config.username
         options["sasl_plain_password"] = config.password
     return options
+
+
+def connection_options(config: Config, address: str) -> dict[str, Any]:
+    """The embedded broker has no TLS or login, whatever the config says."""
+    return client_options(address, KafkaConfig() if config.broker in LOCAL_BROKERS else config.kafka)
+
+
+@contextlib.asynccontextmanager
+async def started(client: Any) -> AsyncIterator[Any]:
+    try:
+        await client.start()
+        yield client
+    finally:
+        await stop(client, _STOP_DEADLINE)
+
+
+async def stop(client: Any, deadline: float) -> None:
+    stopping = asyncio.ensure_future(client.stop() if hasattr(client, "stop") else client.close())
+    await asyncio.wait([stopping], timeout=deadline)  # it hangs when the broker is gone
+    if not stopping.done():
+        stopping.cancel()
+    elif not stopping.cancelled() and (error := stopping.exception()):
+        logger.info("A Kafka client did not close cleanly: %s", describe(error))
 
 
 async def explain_refusal(address: str, config: KafkaConfig, connect: Callable[[], Awaitable[object]]) -> None:
@@ -79,9 +104,9 @@ def _logged_causes() -> Iterator[list[BaseException]]:
         causes.extend(arg for arg in record.args or () if isinstance(arg, BaseException))
         return False
 
-    logger = logging.getLogger("aiokafka")
-    logger.addFilter(collect)
+    theirs = logging.getLogger("aiokafka")
+    theirs.addFilter(collect)
     try:
         yield causes
     finally:
-        logger.removeFilter(collect)
+        theirs.removeFilter(collect)

@@ -3,24 +3,18 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient
 
 from stream_rl.config import Config
-from stream_rl.config.schema import KafkaConfig
 from stream_rl.errors import StreamRLError, describe
-from stream_rl.stream.kafka_connection import client_options
+from stream_rl.stream.kafka_connection import connection_options, stop
 from stream_rl.stream.log import OutageError
 
 T = TypeVar("T")
-_DEADLINE = 20.0
-
-
-def connection_options(config: Config, address: str) -> dict[str, Any]:
-    """The embedded broker has no TLS or login, whatever the config says."""
-    return client_options(address, KafkaConfig() if config.broker in ("auto", "embedded") else config.kafka)
+_DEADLINE, _STOP_DEADLINE = 20.0, 2.0
 
 
 class Offsets:
@@ -39,9 +33,7 @@ class Offsets:
             await _ask(address, consumer.start)
             yield cls(address, admin, consumer)
         finally:
-            closing = asyncio.gather(admin.close(), consumer.stop(), return_exceptions=True)
-            await asyncio.wait([closing], timeout=2)  # it hangs when the broker is gone
-            closing.cancel()
+            await asyncio.gather(stop(admin, _STOP_DEADLINE), stop(consumer, _STOP_DEADLINE))
 
     async def ends(self, topic: str) -> dict[int, int]:
         async def ask() -> dict[int, int]:

@@ -18,6 +18,8 @@ from stream_rl.stream.scheduler import Placement, Scheduler
 from stream_rl.stream.topics import Topics
 
 _TICK = 0.1
+_STEPS_INTERVAL = 0.03
+"""A fetch costs both ends as much as dozens of records do, so steps are left to gather for this long."""
 _WARNINGS_PER_POLL = 10
 logger = logging.getLogger(__name__)
 
@@ -134,7 +136,7 @@ class Feed:
     async def _follow_steps(self) -> NoReturn:
         async with self._log.reader(self._topics.steps, self._steps_offsets) as reader:
             while True:
-                refused = []
+                refused, next_poll = [], self._now() + _STEPS_INTERVAL
                 for record in await reader.poll(1.0):
                     self._steps_offsets[record.partition] = record.offset + 1
                     try:
@@ -146,6 +148,7 @@ class Feed:
                         self._scheduler.finished(record.partition)
                         self._group_completed.set()
                 await self._bury(self._topics.steps, refused)
+                await asyncio.sleep(next_poll - self._now())
 
     async def _bury(self, topic: str, refused: list[tuple[Record, str]]) -> None:
         """Write dead letters, but not those that an earlier learner wrote."""

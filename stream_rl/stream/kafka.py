@@ -76,7 +76,7 @@ class KafkaLog:
             transactional_id=transactional_id,
             max_request_size=MAX_RECORD_BYTES,
             max_batch_size=2**18,
-            compression_type="lz4",
+            compression_type="snappy",  # the client's lz4 is the slow, thorough kind
         )
         async with contextlib.AsyncExitStack() as stack:
             async with _request(self.address):

@@ -38,16 +38,13 @@ class Workload(NamedTuple):
     new_tokens: int
     timed_updates: int
     """Ours. TRL's take so much longer that two must do."""
-    trl: dict[str, Any]
 
 
-CONTINUOUS_BATCHING = {
+WORKLOADS = {"short": Workload(4, 16, 8), "long": Workload(2, 128, 4)}
+FASTEST_TRL = {
+    "per_device_train_batch_size": 8,
     "use_transformers_continuous_batching": True,
     "transformers_continuous_batching_config": {"block_size": 16, "num_blocks": 512, "max_batch_tokens": 256},
-}
-WORKLOADS = {
-    "short": Workload(4, 16, 8, {"per_device_train_batch_size": 8, **CONTINUOUS_BATCHING}),
-    "long": Workload(2, 128, 4, {"per_device_train_batch_size": 8}),
 }
 # What stream_rl.allocator sets for our processes, so that TRL has it too.
 ALLOCATOR = {
@@ -77,7 +74,7 @@ def run_trl(
     python: str, workload: Workload, tasks: Path, settings: dict[str, Any], updates: int, env: dict[str, str]
 ) -> dict[str, Any]:
     job = workload._asdict() | {"model": str(fetch_model(MODEL)), "tasks": str(tasks), "lr": LR, "updates": updates}
-    command = [python, str(HERE / "peers" / "trl_run.py"), json.dumps(job | {"settings": workload.trl | settings})]
+    command = [python, str(HERE / "peers" / "trl_run.py"), json.dumps(job | {"settings": FASTEST_TRL | settings})]
     with tempfile.TemporaryFile("w+") as output:
         with psutil.Popen(command, stdout=output, env=os.environ | env) as process:
             peak = peak_memory(process, until=lambda: False)

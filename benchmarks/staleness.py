@@ -16,7 +16,7 @@ from versus_trl import DATA, HERE, WORKLOADS, run_ours, write_tasks
 
 def throughput() -> None:
     rates = {}
-    for staleness in (0, 4):
+    for staleness in (0, 4, 1):
         with tempfile.TemporaryDirectory() as folder:
             slow = f"env.args.reward_fn={HERE / 'peers' / 'digits.py'}:slow_digit_share"
             tasks = write_tasks("short", DATA, Path(folder))

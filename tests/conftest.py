@@ -16,6 +16,7 @@ from tests.support import REAL_MODEL, ROOT, missing, models
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # the tests' processes share the cores, so none may spin
 
 
 def pytest_runtest_setup(item):

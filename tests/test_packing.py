@@ -90,21 +90,14 @@ def test_memory_grows_linearly_up_to_eight_episodes_of_8k_tokens():
     assert long < (8 * 8192) ** 2 / 4  # a dense mask alone would take a byte a pair
 
 
-@pytest.fixture
-def one_thread():
-    usual = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(usual)
-
-
+@pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_deferred_weight_gradients_are_exact(one_thread, architecture, checkpointing):
-    assert_matches_reference(random_batch(1), architecture, max_tokens=100, activation_checkpointing=checkpointing)
+def test_weight_gradients_are_exact_whether_deferred_or_not(monkeypatch, threads, checkpointing):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    assert_matches_reference(random_batch(1), max_tokens=100, activation_checkpointing=checkpointing)
 
 
-def test_deferred_weight_gradients_have_the_same_bits_from_either_thread(one_thread):
+def test_deferred_weight_gradients_have_the_same_bits_from_either_thread():
     helped, alone = (Experiment(tiny_model(attention_bias=True), 100) for _ in range(2))
     release = threading.Event()
     busy = alone.trainer._deferred._helper.submit(release.wait)

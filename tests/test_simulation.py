@@ -1,4 +1,5 @@
 import asyncio
+import re
 
 import pytest
 
@@ -67,6 +68,12 @@ def test_a_planted_bug_is_caught(monkeypatch, bug):
     *patch, symptom = BUGS[bug]
     monkeypatch.setattr(*patch)
     monkeypatch.setattr("tests.simulation.world.World.time_out", lambda *_: None)
-    with pytest.raises(AssertionError, match=symptom):
+
+    def symptoms():
         for seed in range(1000):
-            simulate(seed)
+            try:
+                simulate(seed)
+            except AssertionError as error:
+                yield str(error)
+
+    assert any(re.search(symptom, found) for found in symptoms())  # a bug may also show in other ways

@@ -38,13 +38,17 @@ class Workload(NamedTuple):
     new_tokens: int
     timed_updates: int
     """Ours. TRL's take so much longer that two must do."""
+    trl: dict[str, Any]
+    """Its fastest settings."""
 
 
-WORKLOADS = {"short": Workload(4, 16, 8), "long": Workload(2, 128, 4)}
-FASTEST_TRL = {
-    "per_device_train_batch_size": 8,
+CONTINUOUS_BATCHING = {
     "use_transformers_continuous_batching": True,
     "transformers_continuous_batching_config": {"block_size": 16, "num_blocks": 512, "max_batch_tokens": 256},
+}
+WORKLOADS = {
+    "short": Workload(4, 16, 8, {"per_device_train_batch_size": 8, **CONTINUOUS_BATCHING}),
+    "long": Workload(2, 128, 4, {"per_device_train_batch_size": 8}),
 }
 # What stream_rl.allocator sets for our processes, so that TRL has it too.
 ALLOCATOR = {
@@ -70,13 +74,11 @@ def figures(tokens: int, seconds: list[float], span: float, peak: int) -> dict[s
     return {"tokens_per_second": round(tokens / span, 2), "seconds": rounded, "peak_gb": round(peak / 1e9, 2)}
 
 
-def run_trl(
-    python: str, workload: Workload, tasks: Path, settings: dict[str, Any], updates: int, env: dict[str, str]
-) -> dict[str, Any]:
+def run_trl(python: str, workload: Workload, tasks: Path, settings: dict[str, Any], updates: int) -> dict[str, Any]:
     job = workload._asdict() | {"model": str(fetch_model(MODEL)), "tasks": str(tasks), "lr": LR, "updates": updates}
-    command = [python, str(HERE / "peers" / "trl_run.py"), json.dumps(job | {"settings": FASTEST_TRL | settings})]
+    command = [python, str(HERE / "peers" / "trl_run.py"), json.dumps(job | {"settings": workload.trl | settings})]
     with tempfile.TemporaryFile("w+") as output:
-        with psutil.Popen(command, stdout=output, env=os.environ | env) as process:
+        with psutil.Popen(command, stdout=output, env=os.environ | ALLOCATOR) as process:
             peak = peak_memory(process, until=lambda: False)
         if process.returncode:
             sys.exit("TRL failed.")
@@ -153,7 +155,6 @@ def main() -> None:
     parser.add_argument("--trl-python", default=".venv-trl/bin/python")
     parser.add_argument("--trl-settings", type=json.loads, default={}, help="GRPOConfig arguments to try, as JSON.")
     parser.add_argument("--trl-updates", type=int, default=3, help="The first is left out, unless it is the only one.")
-    parser.add_argument("--trl-stock-allocator", action="store_true", help="Do not give TRL our malloc settings.")
     parser.add_argument("--only", choices=["trl", "stream-rl"])
     parser.add_argument("--workload", choices=WORKLOADS)
     parser.add_argument("overrides", nargs="*", help="For stream-rl, as key=value.")
@@ -163,7 +164,7 @@ def main() -> None:
             tasks, workload, results = write_tasks(name, arguments.data, Path(folder)), WORKLOADS[name], {}
             if arguments.only != "stream-rl":
                 trl = arguments.trl_python, workload, tasks, arguments.trl_settings, arguments.trl_updates
-                results["trl"] = run_trl(*trl, {} if arguments.trl_stock_allocator else ALLOCATOR)
+                results["trl"] = run_trl(*trl)
             if arguments.only != "trl":
                 results["stream-rl"] = run_ours(workload, tasks, arguments.overrides)
         print(json.dumps({name: results}), flush=True)

@@ -1,6 +1,7 @@
 """Files that are either whole or absent after a crash."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import uuid
@@ -16,11 +17,8 @@ def checksum(content: bytes | memoryview | Path) -> str:
     """BLAKE3, of bytes or of a file. Every version is hashed on both sides, and SHA-256 is up to ten times slower."""
     if not isinstance(content, Path):
         return blake3(content).hexdigest()
-    digest, chunk = blake3(), bytearray(2**18)
-    with content.open("rb", buffering=0) as file:
-        while size := file.readinto(chunk):
-            digest.update(memoryview(chunk)[:size])
-    return digest.hexdigest()
+    with content.open("rb") as file:
+        return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[type-var]
 
 
 def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:

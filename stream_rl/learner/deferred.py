@@ -14,14 +14,14 @@ from torch import Tensor
 
 
 class DeferredGradients:
-    """For one rank, in float32. Either thread computes the same bits."""
+    """For one rank that trains all weights, in float32. Either thread computes the same bits."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._helper = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
         self._pending: dict[Tensor, tuple[Future[None], list[Tensor]]] = {}
         self._sums: dict[Tensor, Tensor] = {}
         for module in model.modules():
-            if type(module) is torch.nn.Linear and module.weight.requires_grad:
+            if type(module) is torch.nn.Linear:
                 module.forward = functools.partial(self._forward, module)  # type: ignore[method-assign]
 
     def defer(self, weight: Tensor, *factors: Tensor) -> None:

@@ -3,6 +3,7 @@ import pytest
 
 from stream_rl import TaskError, math_reward_fn, number_reward_fn, search_reward_fn
 from tests.support import cases
+from tests.support.commands import alive, wait_for
 
 
 @pytest.mark.parametrize("case", cases("math_answers.jsonl"), ids=lambda case: case["response"])
@@ -45,3 +46,12 @@ def test_a_thousand_checks_leak_no_process_and_no_descriptor():
     assert math_reward_fn({"answer": "1"}, r"\boxed{9^{9^{9^{9}}} - 1}").metadata["timed_out"]
     assert all(math_reward_fn({"answer": n % 20}, rf"\boxed{{{n % 20} + 0}}").is_correct for n in range(1000))
     assert counts() == before
+
+
+def test_a_helper_that_was_killed_while_idle_costs_no_grade():
+    assert math_reward_fn({"answer": "0.5"}, r"\boxed{\frac12}").is_correct
+    helpers = [child for child in psutil.Process().children() if "symbolic_server.py" in " ".join(child.cmdline())]
+    for helper in helpers:
+        helper.kill()
+    wait_for(lambda: not any(map(alive, helpers)))
+    assert helpers and math_reward_fn({"answer": "0.5"}, r"\boxed{\frac12}").is_correct

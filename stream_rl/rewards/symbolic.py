@@ -22,6 +22,8 @@ class _Helper:
         atexit.register(self.stop)
 
     def compare(self, answer: str, truth: str) -> bool:
+        if self._process is not None and self._process.poll() is not None:
+            self.stop()
         try:
             if self._process is None:
                 command = [sys.executable, "-P", str(_SERVER), str(DEADLINE)]

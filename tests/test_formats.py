@@ -53,6 +53,14 @@ def test_schema_1_events_still_decode(topic):
     assert [getattr(events, topic).decode(value) for value in stored[topic]] == SAMPLES[topic]
 
 
+def test_a_checkpoint_under_another_versions_name_is_not_restored(tmp_path, warnings):
+    folder = RunFolder(load_config(shutil.copytree(GOLDEN / "run-1", tmp_path / "run")))
+    shutil.copytree(folder.checkpoints / "000001", folder.checkpoints / "000002")
+    state = Experiment(golden_model()).trainer.state
+    assert Checkpoints(folder.checkpoints, folder.identity().id).restore(state, None) == 1
+    assert "000002 holds version 1" in warnings()
+
+
 def test_a_format_1_run_folder_and_its_checkpoint_still_open(tmp_path):
     folder = RunFolder(load_config(shutil.copytree(GOLDEN / "run-1", tmp_path / "run")))
     assert (summarize(folder).updates, folder.check().name) == (1, "golden")

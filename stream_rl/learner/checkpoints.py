@@ -90,6 +90,8 @@ class Checkpoints:
             manifest = msgspec.json.decode(content, type=_Manifest)
             if manifest.run_id != self._run_id:
                 raise StreamRLError(f"The checkpoint {path} belongs to another run.")
+            if manifest.version != version:
+                raise DamagedCheckpointError(f"{path} holds version {manifest.version}.")
             for file, expected in manifest.blake3.items():
                 if checksum(path / file) != expected:
                     raise DamagedCheckpointError(f"{path / file} does not have the checksum that it was saved with.")

@@ -16,7 +16,14 @@ MAX_TASK_BYTES = 2**20
 MAX_TASK_DEPTH = 32
 RESERVED_KEYS = ("tools", "tool_map", "reward_fn", "max_steps", "max_turns")
 _TOO_DEEP = f"the task is nested more than {MAX_TASK_DEPTH} levels deep"
-_JSON_NAMES = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
+_JSON_NAMES = {
+    list: "an array",
+    str: "a string",
+    bool: "a boolean",
+    int: "a number",
+    float: "a number",
+    type(None): "null",
+}
 
 
 def decode_task(raw: bytes) -> dict[str, Any]:
@@ -46,7 +53,8 @@ def encode_task(task: object) -> bytes:
 def as_task(value: object) -> dict[str, Any]:
     """A mapping as plain JSON values, whatever NumPy, Arrow or the standard library made of them."""
     if not isinstance(value, Mapping):
-        raise TaskError(f"a task must be a JSON object, not {_JSON_NAMES.get(type(value), 'a number')}")
+        kind = _JSON_NAMES.get(type(value), f"a {type(value).__name__}")
+        raise TaskError(f"a task must be a JSON object, not {kind}")
     task: dict[str, Any] = _plain(value, MAX_TASK_DEPTH)
     return task
 

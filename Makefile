@@ -1,6 +1,7 @@
 # Needs only Python 3.11 or later. Everything is installed into .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt
 
 .PHONY: install demo test test-vllm chaos simulate bench-trl lint pins
@@ -12,10 +13,10 @@ demo: .venv/installed
 	$(BIN)/stream-rl report examples/calculator.yaml $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-vllm: .venv/installed-dev .venv-vllm/installed
-	STREAM_RL_VLLM_PYTHON=$(CURDIR)/.venv-vllm/bin/python $(BIN)/pytest tests/vllm $(ARGS)
+	STREAM_RL_VLLM_PYTHON=$(CURDIR)/.venv-vllm/bin/python $(PYTEST) tests/vllm $(ARGS)
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos $(ARGS)

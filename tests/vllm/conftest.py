@@ -1,4 +1,4 @@
-"""One real vLLM server for all of these tests, since it takes a minute to start. `make test-vllm` runs them."""
+"""One real vLLM server for the tests to share, since it takes a minute to start. `make test-vllm` runs them."""
 
 import asyncio
 import time

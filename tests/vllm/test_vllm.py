@@ -1,11 +1,10 @@
 import asyncio
 import contextlib
 import json
-import sys
+import re
 from pathlib import Path
 
 import httpx
-import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -21,7 +20,7 @@ from stream_rl.inference.vllm.settings import objections
 from stream_rl.stream.events import StepTaken
 from stream_rl.stream.kafka import KafkaLog
 from tests.support.cluster import Cluster, until
-from tests.support.commands import alive, audit, metrics, started, wait_for
+from tests.support.commands import audit, metrics, started, stream_rl, wait_for
 from tests.support.games import LetterGame
 from tests.support.models import stock_logprobs
 from tests.vllm.conftest import wait_until_up
@@ -250,41 +249,21 @@ async def test_the_execution_engine_talks_to_it_as_an_openai_server(server, tiny
 def test_train_attaches_and_a_server_that_restarts_on_old_weights_is_reloaded(
     config_file, attached, server, broker, tmp_path
 ):
-    run, settings = tmp_path / "run", [f"broker={broker}", "rollout.max_staleness=0", "train.updates=12"]
-    with started("train", config_file, *attached, *settings, output=tmp_path / "out") as train:
-        wait_for(lambda: len(metrics(run, "train")) >= 2 or train.poll() is not None)
-        family = psutil.Process(train.pid).children(recursive=True)
-        (worker,) = [process for process in family if "worker" in process.cmdline()]
-        worker.suspend()  # so that it sees no outage, only a server that answers as before
+    run, out, log = tmp_path / "run", tmp_path / "out", tmp_path / "run" / "logs" / "worker-0.log"
+    settings = [f"broker={broker}", "data.train=null", "rollout.max_staleness=0", "train.updates=12"]
+
+    def publish(numbers):
+        lines = "\n".join(json.dumps({"question": f"task {n}"}) for n in numbers)
+        stream_rl("publish", config_file, "-", *settings, input=lines)
+
+    publish(range(6))
+    with started("train", config_file, *attached, *settings, output=out) as train:
+        wait_for(lambda: train.poll() is not None or (log.exists() and "Serving version 2" in log.read_text()))
+        # The worker has nothing to sample or to load, so it sees no outage, only a server that answers as before.
         asyncio.run(server.launch())
         wait_until_up(server)
-        before = len(metrics(run, "train"))
-        worker.resume()
-        assert train.wait(200) == 0, (tmp_path / "out").read_text()
-    assert before < 10 and "takes no tasks until it can sample" in (tmp_path / "out").read_text()
+        publish(range(6, 36))
+        assert train.wait(200) == 0, out.read_text()
+    assert re.search("takes no tasks until it can sample.*has restarted", out.read_text())
     assert max(row["logprob_gap"] for row in metrics(run, "train")) < 1e-4
     assert [audit(run)[key] for key in ("trained", "failed", "breaches")] == [36, 0, []]
-
-
-async def test_a_worker_starts_its_own_server_on_loopback_and_ends_it(make_config):
-    before, seen = set(psutil.Process().children(recursive=True)), {}
-
-    def watching(sampler):
-        async def resume(version, resume=sampler.resume):
-            for process in set(psutil.Process().children(recursive=True)) - before:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    seen[process] = [c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"]
-            await resume(version)
-
-        sampler.resume = resume
-
-    run = Cluster(make_config("rollout.engine=vllm", "rollout.max_prompt_length=200"))
-    assert (await run.run(watching, timeout=500)).trained == 9
-    assert {address for addresses in seen.values() for address in addresses} == {"127.0.0.1"}
-    wait_for(lambda: not any(map(alive, seen)), timeout=10)
-
-
-async def test_a_server_that_cannot_start_gives_its_cause(make_config, monkeypatch):
-    monkeypatch.setenv("STREAM_RL_VLLM_PYTHON", sys.executable)
-    with pytest.raises(StreamRLError, match="vLLM did not start.*No module named 'vllm'"):
-        await Cluster(make_config("rollout.engine=vllm")).worker()

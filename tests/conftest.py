@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 import shutil
 import subprocess
@@ -17,6 +18,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # the tests' processes share the cores, so none may spin
+
+
+def pytest_collection_finish():
+    """Spare the collector from scanning torch and transformers again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

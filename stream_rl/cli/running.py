@@ -47,8 +47,7 @@ class _Stderr(logging.Handler):
 @contextlib.contextmanager
 def command(*, service: bool = False, json_logs: bool = False) -> Iterator[None]:
     """A service logs all it does, with times. Other commands show only warnings and downloads."""
-    if service:  # a batch's events live just long enough to be scanned by every generation of the collector
-        gc.set_threshold(20_000)
+    gc.set_threshold(20_000)  # else every generation of the collector scans a batch's events, and torch as it loads
     handler = _Stderr()
     handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s" if service else "%(message)s"))
     if json_logs:

@@ -29,7 +29,9 @@ def main(job: dict[str, Any]) -> None:
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
             ends.append(time.monotonic())
-            row = {"seconds": ends[-1] - ends[-2], "generating": generated[-1] - ends[-2], "tokens": tokens[-1]}
+            share = config.gradient_accumulation_steps / config.steps_per_generation  # one may feed several updates
+            generating = max(0.0, generated[-1] - ends[-2])
+            row = {"seconds": ends[-1] - ends[-2], "generating": generating, "tokens": tokens[-1] * share}
             print(json.dumps(row), flush=True)
 
     settings = dict(job["settings"])

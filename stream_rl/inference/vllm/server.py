@@ -56,7 +56,11 @@ class VllmServer:
         ]
         defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE}
         if not on_gpu:
-            defaults |= {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+            defaults |= {
+                "VLLM_CPU_KVCACHE_SPACE": "2",
+                "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+                "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # else it starts a third process, only to bind those threads
+            }
         search = [str(Path(__file__).with_name("extension")), *filter(None, [os.environ.get("PYTHONPATH")])]
         self._env = {name: os.environ.get(name, value) for name, value in defaults.items()} | {
             "VLLM_SERVER_DEV_MODE": "1",

@@ -65,8 +65,11 @@ class LearnerMetrics:
             yield GaugeMetricFamily("stream_rl_validation_pass_ratio", "Pass@1 of the newest validation.", score)
 
     def _counts(self) -> Iterator[Metric]:
-        for name, label, counts in (("groups", "outcome", self._groups), ("episodes", "end_reason", self._episodes)):
-            family = CounterMetricFamily(f"stream_rl_{name}", f"The {name} that updates consumed.", labels=[label])
+        for name, meaning, label, counts in (
+            ("stream_rl_groups", "The groups that updates consumed.", "outcome", self._groups),
+            ("stream_rl_episodes", "The episodes that updates consumed.", "end_reason", self._episodes),
+        ):
+            family = CounterMetricFamily(name, meaning, labels=[label])
             for value, count in counts.items():
                 family.add_metric([value], count)
             yield family

@@ -13,11 +13,11 @@ import torch
 
 from stream_rl.config.loading import as_config
 from stream_rl.episodes import LOGPROB, TOKEN, Ending, EndReason, Episode, TokenStep, pack
-from stream_rl.learner.hyperparameters import Hyperparameters
-from stream_rl.learner.ranks import Ranks
-from stream_rl.learner.trainer import Trainer
 from stream_rl.model.hub import fetch_model
 from stream_rl.model.loading import WEIGHTS_FILE, load_model, load_tokenizer
+from stream_rl.update.hyperparameters import Hyperparameters
+from stream_rl.update.ranks import Ranks
+from stream_rl.update.updater import Trainer
 from stream_rl.weights.cache import WeightCache
 from stream_rl.weights.publisher import Publisher
 from stream_rl.weights.snapshot import Snapshot

@@ -17,10 +17,10 @@ from typing import Any
 from aiohttp import web
 
 from stream_rl import AgentExecutionEngine, MathAgent, MultiTurnEnvironment, Trajectory
-from stream_rl.engine.blueprint import Blueprint
-from stream_rl.engine.dialogue import Turn
-from stream_rl.engine.episode import EpisodeRunner
 from stream_rl.engine.evaluation import play_all
+from stream_rl.rollout.blueprint import Blueprint
+from stream_rl.rollout.dialogue import Turn
+from stream_rl.rollout.episode import EpisodeRunner
 
 EPISODES, STEPS, REPEATS = 1000, 5, 5
 

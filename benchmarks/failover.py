@@ -11,8 +11,8 @@ from pathlib import Path
 
 from scripted import on_fresh_broker, scripted_run
 
+from stream_rl.broker.log import Reader
 from stream_rl.stream.events import STEPS, AttemptStarted, StepTaken
-from stream_rl.stream.log import Reader
 from stream_rl.stream.topics import Topics
 
 GROUPS = 8

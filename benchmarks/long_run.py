@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from scripted import on_fresh_broker, scripted_run
 
-from stream_rl.stream.audit import audit
+from stream_rl.insight.audit import audit
 from stream_rl.stream.topics import Topics
 
 BATCH = 250

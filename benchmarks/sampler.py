@@ -12,10 +12,10 @@ from collections.abc import Callable
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from stream_rl.allocator import keep_freed_memory
+from stream_rl.cpu.allocator import keep_freed_memory
 from stream_rl.episodes import Sampling
 from stream_rl.inference.base import Request
-from stream_rl.inference.transformers_sampler import TransformersSampler
+from stream_rl.inference.local.sampler import TransformersSampler
 from stream_rl.model.hub import fetch_model
 from stream_rl.model.loading import load_model
 

@@ -22,22 +22,22 @@ import psutil
 
 from stream_rl import Action, BaseEnv
 from stream_rl.agents.chat_agent import ChatAgent
+from stream_rl.broker.embedded.server import EmbeddedBroker
+from stream_rl.broker.log import Log
+from stream_rl.broker.opening import open_log
 from stream_rl.cli.running import command, run
 from stream_rl.config import Config, load_config
 from stream_rl.config.loading import as_config
-from stream_rl.engine.blueprint import Blueprint
-from stream_rl.engine.dialogue import Lengths, TokenPolicy
-from stream_rl.engine.episode import EpisodeRunner, OnStep
 from stream_rl.episodes import LOGPROB, TOKEN, Ending, EndReason, TokenStep, pack
 from stream_rl.inference.base import Reply, Request
 from stream_rl.processes import Child
+from stream_rl.rollout.blueprint import Blueprint
+from stream_rl.rollout.dialogue import Lengths, TokenPolicy
+from stream_rl.rollout.episode import EpisodeRunner, OnStep
 from stream_rl.run_folder import RunFolder
-from stream_rl.services.worker import Worker
-from stream_rl.stream.broker import open_log
-from stream_rl.stream.embedded.server import EmbeddedBroker
 from stream_rl.stream.events import Probe, Version
-from stream_rl.stream.log import Log
 from stream_rl.stream.topics import ensure_topics
+from stream_rl.worker.loop import Worker
 
 T = TypeVar("T")
 END = 50_000
@@ -140,7 +140,7 @@ class Backend:
         return at_most or 0
 
     async def update(self, batch: Any, hyper: Any, threads: int = 0) -> Any:
-        from stream_rl.learner.trainer import UpdateResult
+        from stream_rl.update.updater import UpdateResult
 
         steps = [step for group in batch for _, episode in group.graded for step in episode.steps]
         row = {"time": time.monotonic(), "began": self._began, "rss": psutil.Process().memory_info().rss}
@@ -171,8 +171,8 @@ async def serve(role: str, config: Config) -> None:
             ).run()
         else:
             from stream_rl.data.sources import RunData
-            from stream_rl.services.learner import Learner
-            from stream_rl.services.reporting import Reporter
+            from stream_rl.learner.loop import Learner
+            from stream_rl.learner.reporting import Reporter
 
             data = RunData([json.dumps({"question": f"Task number {n}"}).encode() for n in range(1000)], [])
             await Learner(config, log, "scripted", Backend(folder.path), data, Reporter(folder, Chat())).run()

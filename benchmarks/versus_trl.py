@@ -50,7 +50,7 @@ WORKLOADS = {
     "short": Workload(4, 16, 8, {"per_device_train_batch_size": 8, **CONTINUOUS_BATCHING}),
     "long": Workload(2, 128, 4, {"per_device_train_batch_size": 8}),
 }
-# What stream_rl.allocator sets for our processes, so that TRL has it too.
+# What stream_rl.cpu.allocator sets for our processes, so that TRL has it too.
 ALLOCATOR = {
     "THP_MEM_ALLOC_ENABLE": "1",
     "MALLOC_ARENA_MAX": "1",

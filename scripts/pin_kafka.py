@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from stream_rl.stream.embedded.jars import PINS, sha256
+from stream_rl.broker.embedded.jars import PINS, sha256
 
 DEPENDENCY = "<dependency><groupId>{}</groupId><artifactId>{}</artifactId><version>{}</version></dependency>"
 

@@ -10,8 +10,8 @@ import torch
 import yaml
 from hypothesis import settings
 
+from stream_rl.broker.embedded.server import EmbeddedBroker
 from stream_rl.config import load_config
-from stream_rl.stream.embedded.server import EmbeddedBroker
 from tests.support import REAL_MODEL, ROOT, missing, models
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

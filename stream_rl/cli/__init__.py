@@ -3,8 +3,8 @@
 import io
 import sys
 
-from stream_rl.allocator import keep_freed_memory
 from stream_rl.cli.commands import app
+from stream_rl.cpu.allocator import keep_freed_memory
 
 
 def main() -> None:

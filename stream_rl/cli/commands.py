@@ -13,6 +13,8 @@ import msgspec
 import typer
 from rich.console import Console
 
+from stream_rl.broker.log import Log
+from stream_rl.broker.opening import open_log, visit_run
 from stream_rl.cli import evaluate as evaluating
 from stream_rl.cli import observing
 from stream_rl.cli.arguments import ConfigPath, Json, JsonLogs, Overrides, RunPath
@@ -21,15 +23,13 @@ from stream_rl.config import load_config
 from stream_rl.data.files import read_json
 from stream_rl.data.sources import encode_rows, load_tasks
 from stream_rl.engine.results import as_table
+from stream_rl.insight import audit as auditing
+from stream_rl.launcher import supervisor
+from stream_rl.launcher.progress import ProgressView, printable
+from stream_rl.launcher.summary import before_and_after, summarize
 from stream_rl.run_folder import RunFolder
-from stream_rl.services import producer
-from stream_rl.stream import audit as auditing
-from stream_rl.stream.broker import open_log, visit_run
-from stream_rl.stream.log import Log
+from stream_rl.stream import producer
 from stream_rl.stream.topics import Topics, ensure_topics
-from stream_rl.trainer import supervisor
-from stream_rl.trainer.progress import ProgressView, printable
-from stream_rl.trainer.summary import before_and_after, summarize
 
 T = TypeVar("T")
 
@@ -88,8 +88,8 @@ def worker(config_path: ConfigPath, overrides: Overrides = None, json_logs: Json
     """Roll out admitted tasks until the run ends."""
 
     async def serve(log: Log) -> None:
-        from stream_rl.services.observer import observe_worker
-        from stream_rl.services.worker import run_worker
+        from stream_rl.insight.observer import observe_worker
+        from stream_rl.worker.loop import run_worker
 
         await observe_worker(config, log, run_worker)
 
@@ -103,8 +103,8 @@ def learner(config_path: ConfigPath, overrides: Overrides = None, json_logs: Jso
     """Admit tasks, train on their episodes and publish versions."""
 
     async def serve(log: Log) -> None:
-        from stream_rl.services.learner import run_learner
-        from stream_rl.services.observer import observe_learner
+        from stream_rl.insight.observer import observe_learner
+        from stream_rl.learner.loop import run_learner
 
         await observe_learner(config, log, run_learner)
 
@@ -189,7 +189,7 @@ def replay(
     json: Json = False,
 ) -> None:
     """Train again on the run's logged episodes, with its settings or with other optimiser and loss settings."""
-    from stream_rl.services import replay as replaying
+    from stream_rl.learner import replay as replaying
 
     with command():
         logging.getLogger(replaying.__name__).setLevel(logging.INFO)
@@ -212,7 +212,7 @@ def export(
     json: Json = False,
 ) -> None:
     """Write a checkpoint as a plain model, with its adapter merged in."""
-    from stream_rl.learner import export as exporting
+    from stream_rl.update import export as exporting
 
     with command():
         version, output = exporting.export(load_config(run_path, overrides or ()), version, output)

@@ -12,6 +12,8 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from stream_rl.broker.embedded.server import EmbeddedBroker
+from stream_rl.broker.opening import open_log, visit_run
 from stream_rl.cli.arguments import ConfigPath, Json, JsonLogs, Overrides, RunPath
 from stream_rl.cli.running import command, run
 from stream_rl.config import Config, load_config
@@ -25,12 +27,10 @@ from stream_rl.insight.episodes import EpisodeReader, Filter, LoggedEpisode, New
 from stream_rl.insight.report import render
 from stream_rl.insight.status import Status, read_status
 from stream_rl.insight.turns import TurnReader
+from stream_rl.launcher.progress import printable
 from stream_rl.run_folder import RunFolder
 from stream_rl.storage import write_atomically
-from stream_rl.stream.broker import open_log, visit_run
-from stream_rl.stream.embedded.server import EmbeddedBroker
 from stream_rl.stream.topics import Topics
-from stream_rl.trainer.progress import printable
 
 _DEFAULT_LIMIT = 10
 app = typer.Typer()
@@ -41,7 +41,7 @@ def monitor(config_path: ConfigPath, overrides: Overrides = None, json_logs: Jso
     """Tally the steps, for `stats` and Prometheus, until stopped."""
 
     async def serve(config: Config) -> None:
-        from stream_rl.services.monitor import run_monitor
+        from stream_rl.monitor.loop import run_monitor
 
         async with open_log(config, "service") as log:
             await run_monitor(config, log)

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from typing import Any, NoReturn, TypeVar
 
 from stream_rl.errors import StreamRLError
-from stream_rl.trainer.progress import printable
+from stream_rl.launcher.progress import printable
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ def command(*, service: bool = False, json_logs: bool = False) -> Iterator[None]
     logger = logging.getLogger("stream_rl")
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO if service else logging.WARNING)
-    logging.getLogger("stream_rl.stream.embedded").setLevel(logging.INFO)
+    logging.getLogger("stream_rl.broker.embedded").setLevel(logging.INFO)
     # The clients report every retry and rebalance as an error. What they give up on reaches us as an exception.
     for client in map(logging.getLogger, ("aiokafka", "faust", "mode")):
         client.setLevel(logging.DEBUG if os.environ.get("STREAM_RL_DEBUG") else logging.ERROR)

@@ -1,4 +1,4 @@
-"""The episode loop, the transcript that keeps it token-exact, and evaluation without a broker."""
+"""Evaluation without a broker: AgentExecutionEngine and pass@k."""
 
 from stream_rl.engine.execution import AgentExecutionEngine
 from stream_rl.engine.results import compute_pass_at_k, save_trajectories

@@ -14,11 +14,11 @@ from rich.progress import MofNCompleteColumn, Progress
 from stream_rl.agents import Trajectory
 from stream_rl.concurrency import in_thread, run_all
 from stream_rl.config import Config
-from stream_rl.engine.chat_format import ChatFormat
-from stream_rl.engine.dialogue import Dialogue, EndpointDialogue, Lengths, TokenDialogue, TokenPolicy
-from stream_rl.engine.episode import EpisodeRunner
 from stream_rl.episodes import MAX_TRIES, Sampling
 from stream_rl.inference.endpoint import ChatEndpoint
+from stream_rl.rollout.chat_format import ChatFormat
+from stream_rl.rollout.dialogue import Dialogue, EndpointDialogue, Lengths, TokenDialogue, TokenPolicy
+from stream_rl.rollout.episode import EpisodeRunner
 
 NewDialogue = Callable[[Sequence[int]], Dialogue]
 """From a seed."""

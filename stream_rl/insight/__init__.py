@@ -1,1 +1,1 @@
-"""What people see of a run: its status, its episodes as conversations, its dead letters, and the report."""
+"""What people learn about a run from its log: its status, its episodes, the report, the audit and the queues' sizes."""

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from stream_rl.broker.log import Log, Reader, Record
 from stream_rl.episodes import EndReason, Episode
 from stream_rl.insight.turns import Turn, TurnReader
-from stream_rl.stream.assembler import AssembledGroup
+from stream_rl.learner.assembler import AssembledGroup
 from stream_rl.stream.events import READY, STEPS, Group
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.log import Log, Reader, Record
 from stream_rl.stream.topics import Topics
 
 

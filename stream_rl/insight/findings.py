@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from stream_rl.broker.log import Log
 from stream_rl.episodes import EndReason
 from stream_rl.insight.dead_letters import read_dead_letters
 from stream_rl.insight.episodes import Conversation, EpisodeReader, LoggedEpisode, Newest
@@ -13,7 +14,6 @@ from stream_rl.insight.turns import TurnReader
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream.events import metrics_row
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.log import Log
 from stream_rl.stream.topics import Topics
 
 _PAIRS = 5

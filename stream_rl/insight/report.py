@@ -12,7 +12,7 @@ from stream_rl.insight import charts
 from stream_rl.insight.charts import Chart, Line, chart
 from stream_rl.insight.findings import Findings
 from stream_rl.insight.status import idle_share
-from stream_rl.trainer.progress import printable
+from stream_rl.launcher.progress import printable
 
 Row = dict[str, Any]
 _MAX_TURN_LENGTH = 6000

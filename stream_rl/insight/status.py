@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import msgspec
 
+from stream_rl.broker.log import Log
 from stream_rl.config import Config
+from stream_rl.insight.queues import Pipeline, Queues, read_inbox
 from stream_rl.stream.events import Round, metrics_row
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.log import Log
-from stream_rl.stream.pipeline import Pipeline, Queues, read_inbox
 from stream_rl.stream.topics import Topics
 
 State = Literal[

@@ -6,8 +6,8 @@ from rich.text import Text
 
 from stream_rl.insight.episodes import Conversation
 from stream_rl.insight.status import Status
+from stream_rl.launcher.progress import printable
 from stream_rl.stream.events import DeadLetter
-from stream_rl.trainer.progress import printable
 
 _MARGIN = 12
 _PREVIEW = 300

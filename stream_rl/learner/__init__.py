@@ -1,1 +1,1 @@
-"""One update: episodes become samples, samples become rows, rows become a gradient."""
+"""The learner: it admits tasks, turns their steps into updates and publishes versions. Start with loop.py."""

@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stream_rl.allocator import return_freed_memory
 from stream_rl.concurrency import CallThread, in_thread
 from stream_rl.config import Config
-from stream_rl.learner.checkpoints import Checkpoints
-from stream_rl.learner.export import write_model
-from stream_rl.learner.hyperparameters import Hyperparameters
-from stream_rl.learner.ranks import Ranks
-from stream_rl.learner.trainer import Trainer, UpdateResult
+from stream_rl.cpu.allocator import return_freed_memory
+from stream_rl.learner.assembler import AssembledGroup
 from stream_rl.model import lora
 from stream_rl.model.hub import fetch_model
 from stream_rl.model.loading import load_model
 from stream_rl.run_folder import RunFolder
-from stream_rl.stream.assembler import AssembledGroup
 from stream_rl.stream.events import Probe, Version
+from stream_rl.update.checkpoints import Checkpoints
+from stream_rl.update.export import write_model
+from stream_rl.update.hyperparameters import Hyperparameters
+from stream_rl.update.ranks import Ranks
+from stream_rl.update.updater import Trainer, UpdateResult
 from stream_rl.weights.probe import make_probe
 from stream_rl.weights.publisher import Publisher
 from stream_rl.weights.snapshot import Snapshot

@@ -1,1 +1,1 @@
-"""The log: its events and topics, its two implementations, and the state machines that read it."""
+"""What a run's topics hold: their names, their events, the inbox of tasks and the ledger of versions."""

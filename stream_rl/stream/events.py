@@ -7,9 +7,9 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 
+from stream_rl.broker.log import Log, Record, read_all
 from stream_rl.episodes import Ending, Sampling, TokenStep
 from stream_rl.errors import StreamRLError
-from stream_rl.stream.log import Log, Record, read_all
 
 SCHEMA = 1
 logger = logging.getLogger(__name__)

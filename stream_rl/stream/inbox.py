@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from stream_rl.broker.log import Record
 from stream_rl.data.tasks import decode_task
 from stream_rl.errors import TaskError
 from stream_rl.stream.events import Position
-from stream_rl.stream.log import Record
 
 MAX_KEY_BYTES = 1000
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
+from stream_rl.broker.log import Log, Record, read_all
 from stream_rl.errors import InputError
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream.events import LEDGER, LedgerEvent, Round, RunEnded, RunOpened, Updated, Validated, Version
-from stream_rl.stream.log import Log, Record, read_all
 from stream_rl.stream.topics import Topics
 
 

@@ -2,9 +2,9 @@
 
 import contextlib
 
+from stream_rl.broker.log import MAX_RECORD_BYTES, Log, TopicSpec
 from stream_rl.config import Config
 from stream_rl.errors import InputError, StreamRLError
-from stream_rl.stream.log import MAX_RECORD_BYTES, Log, TopicSpec
 
 _SETTINGS = {
     "cleanup.policy": "delete",

@@ -1,4 +1,4 @@
-"""A whole run on one machine."""
+"""AgentTrainer, which is `stream-rl train` for scripts and notebooks, and its config for Hydra."""
 
 from stream_rl.trainer.agent_trainer import AgentTrainer
 

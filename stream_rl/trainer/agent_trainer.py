@@ -13,12 +13,12 @@ from stream_rl.config.loading import as_config
 from stream_rl.config.references import resolve_args
 from stream_rl.data import Dataset
 from stream_rl.data.sources import encode_dataset
-from stream_rl.engine.blueprint import Blueprint
 from stream_rl.environments import BaseEnv
+from stream_rl.launcher.progress import ProgressView
+from stream_rl.launcher.summary import Summary, summarize
+from stream_rl.rollout.blueprint import Blueprint
 from stream_rl.run_folder import RunFolder
 from stream_rl.storage import write_atomically
-from stream_rl.trainer.progress import ProgressView
-from stream_rl.trainer.summary import Summary, summarize
 
 Tasks = Iterable[Mapping[str, Any]]
 
@@ -51,7 +51,7 @@ class AgentTrainer:
 
     def train(self) -> Summary:
         """Train to the end, or resume, and return the run's folder and final figures."""
-        from stream_rl.trainer import supervisor  # the Kafka client is not needed before now
+        from stream_rl.launcher import supervisor  # the Kafka client is not needed before now
 
         folder = RunFolder(self._config)
         folder.check()

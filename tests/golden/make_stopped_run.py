@@ -1,7 +1,7 @@
 """Makes the stored run of a release: `python tests/golden/make_stopped_run.py EMPTY_FOLDER ARCHIVE.tar.xz`.
 
 The run is interrupted between two checkpoints, with groups in flight. Its code is pickled by AgentTrainer and its log
-is the embedded broker's own data folder. tests/test_stored_run.py resumes it.
+is the embedded broker's own data folder. tests/compatibility/test_stored_run.py resumes it.
 """
 
 import json

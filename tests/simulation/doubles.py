@@ -5,11 +5,11 @@ import zlib
 
 import msgspec
 
-from stream_rl.engine.episode import CannotReplayError
 from stream_rl.episodes import Ending, EndReason
 from stream_rl.inference.base import Reply
-from stream_rl.learner.trainer import UpdateResult
+from stream_rl.rollout.episode import CannotReplayError
 from stream_rl.stream.events import Probe, Version, WeightFiles
+from stream_rl.update.updater import UpdateResult
 from stream_rl.weights.store import BadWeightsError
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from stream_rl.stream.log import OutageError
+from stream_rl.broker.log import OutageError
 
 SESSION_TIMEOUT = 0.4
 

@@ -7,18 +7,18 @@ from collections import Counter
 
 import msgspec
 
+from stream_rl.broker.log import FencedError
+from stream_rl.broker.memory import MemoryLog
 from stream_rl.config import Config
 from stream_rl.data.sources import RunData
-from stream_rl.engine.dialogue import Lengths, TokenPolicy
 from stream_rl.errors import StreamRLError
-from stream_rl.services.learner import Learner
-from stream_rl.services.worker import Worker
+from stream_rl.insight.audit import audit
+from stream_rl.learner.loop import Learner
+from stream_rl.rollout.dialogue import Lengths, TokenPolicy
 from stream_rl.stream import events
-from stream_rl.stream.audit import audit
 from stream_rl.stream.events import read_events
-from stream_rl.stream.log import FencedError
-from stream_rl.stream.memory import MemoryLog
 from stream_rl.stream.topics import Topics, ensure_topics
+from stream_rl.worker.loop import Worker
 from tests.simulation import doubles
 from tests.simulation.clock import VirtualLoop
 from tests.simulation.network import SESSION_TIMEOUT, Connection

@@ -9,9 +9,9 @@ import torch
 
 from stream_rl.config import Config
 from stream_rl.episodes import LOGPROB, TOKEN, Ending, EndReason, Episode, TokenStep, pack
-from stream_rl.learner.hyperparameters import Hyperparameters
-from stream_rl.learner.ranks import Ranks
-from stream_rl.learner.trainer import Trainer
+from stream_rl.update.hyperparameters import Hyperparameters
+from stream_rl.update.ranks import Ranks
+from stream_rl.update.updater import Trainer
 from tests.support.models import stock_logprobs
 
 

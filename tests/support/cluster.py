@@ -4,17 +4,17 @@ import asyncio
 import contextlib
 import json
 
+from stream_rl.broker.log import Message, read_all
+from stream_rl.broker.memory import MemoryLog
 from stream_rl.concurrency import cancel_all, run_all
-from stream_rl.engine.dialogue import TokenPolicy
-from stream_rl.engine.episode import EpisodeRunner
-from stream_rl.services.learner import run_learner
-from stream_rl.services.worker import Worker, cached_weights
-from stream_rl.stream.audit import audit
+from stream_rl.insight.audit import audit
+from stream_rl.learner.loop import run_learner
+from stream_rl.rollout.dialogue import TokenPolicy
+from stream_rl.rollout.episode import EpisodeRunner
 from stream_rl.stream.events import STEPS
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.log import Message, read_all
-from stream_rl.stream.memory import MemoryLog
 from stream_rl.stream.topics import Topics, ensure_topics
+from stream_rl.worker.loop import Worker, cached_weights
 
 
 class Cluster:

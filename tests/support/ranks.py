@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from stream_rl.config import Config
 from stream_rl.config.schema import ModelConfig
 from stream_rl.episodes import Episode
-from stream_rl.learner.checkpoints import Checkpoints
-from stream_rl.learner.hyperparameters import Hyperparameters
-from stream_rl.learner.ranks import Ranks
-from stream_rl.learner.trainer import Trainer
+from stream_rl.update.checkpoints import Checkpoints
+from stream_rl.update.hyperparameters import Hyperparameters
+from stream_rl.update.ranks import Ranks
+from stream_rl.update.updater import Trainer
 from tests.support.batches import random_batch
 from tests.support.models import tiny_model
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import pytest
 
+from stream_rl.broker.log import read_all
 from stream_rl.stream.events import READY, STEPS, EpisodeEnded, StepTaken
-from stream_rl.stream.log import read_all
 
 
 async def records_of(log, topic):

@@ -1,11 +1,11 @@
 """A sampler that says what it is told to, and episodes played with it."""
 
-from stream_rl.engine.blueprint import Blueprint
-from stream_rl.engine.chat_format import ChatFormat
-from stream_rl.engine.dialogue import Lengths, TokenDialogue, TokenPolicy
-from stream_rl.engine.episode import EpisodeRunner
 from stream_rl.episodes import Episode, Sampling
 from stream_rl.inference.base import Reply
+from stream_rl.rollout.blueprint import Blueprint
+from stream_rl.rollout.chat_format import ChatFormat
+from stream_rl.rollout.dialogue import Lengths, TokenDialogue, TokenPolicy
+from stream_rl.rollout.episode import EpisodeRunner
 from tests.support.models import tiny_tokenizer
 
 

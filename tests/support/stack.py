@@ -20,8 +20,8 @@ import trustme
 import yaml
 from cryptography.hazmat.primitives import serialization as pem
 
+from stream_rl.broker.embedded.jars import classpath
 from stream_rl.processes import free_port
-from stream_rl.stream.embedded.jars import classpath
 from tests.support import ROOT, missing
 from tests.support.commands import wait_for
 

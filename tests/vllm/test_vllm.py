@@ -10,15 +10,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from stream_rl import AgentExecutionEngine, ToolAgent
+from stream_rl.broker.kafka import KafkaLog
 from stream_rl.config.schema import KafkaConfig, LoraConfig
-from stream_rl.engine.dialogue import TokenPolicy
 from stream_rl.episodes import Sampling
 from stream_rl.errors import InputError, StreamRLError
 from stream_rl.inference.base import Request, SamplerError
 from stream_rl.inference.vllm.client import VllmClient
 from stream_rl.inference.vllm.settings import objections
+from stream_rl.rollout.dialogue import TokenPolicy
 from stream_rl.stream.events import StepTaken
-from stream_rl.stream.kafka import KafkaLog
 from tests.support.cluster import Cluster, until
 from tests.support.commands import audit, metrics, started, stream_rl, wait_for
 from tests.support.games import LetterGame
@@ -197,7 +197,7 @@ async def test_a_sync_that_reports_success_and_is_not_one_fails_the_probe(make_c
     await sampler.start()
     await sampler.load(None)
     await sampler.close()
-    monkeypatch.setattr("stream_rl.services.worker._RETRY_DELAY", 0.05)
+    monkeypatch.setattr("stream_rl.worker.loop._RETRY_DELAY", 0.05)
     monkeypatch.setattr(VllmClient, "post", post)
     monkeypatch.setattr(VllmClient, "complete", complete)
     run = Cluster(config)

@@ -1,0 +1,1 @@
+"""Tricks that make training faster on a CPU."""

@@ -1,0 +1,1 @@
+"""The `transformers` sampler, which runs the model in the worker's own process."""

@@ -1,0 +1,152 @@
+"""The `transformers` engine: continuous batching in this process, on CPU, CUDA or MPS."""
+
+import asyncio
+import logging
+from collections import abc, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from stream_rl.concurrency import CallThread, cancel_all
+from stream_rl.config import Config
+from stream_rl.cpu.narrow_linear import favour_few_rows
+from stream_rl.episodes import Sampling
+from stream_rl.errors import describe
+from stream_rl.inference.base import Reply, Request, SamplerError
+from stream_rl.inference.local.decoders import Decoder, PlainDecoder, Sequence, TreeDecoder
+from stream_rl.inference.local.drawing import draw
+from stream_rl.model.language_model import LanguageModel
+from stream_rl.model.loading import WEIGHTS_FILE, copy_weights, end_token_ids, load_model, pick_device, pick_dtype
+from stream_rl.model.lora import ADAPTER_FILE, add_adapters, trained_parameters
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False, kw_only=True)
+class _Generation(Sequence):
+    request: Request
+    reply: "asyncio.Future[Reply]"
+    rng: np.random.Generator
+    version: int = 0
+    begun: bool = False
+    logprobs: list[float] = field(default_factory=list)
+
+
+class TransformersSampler:
+    """Requests join and leave between forward passes. The model's own generation settings are ignored.
+
+    A request in flight keeps its cached prefix through a weight swap, and so keeps its old version label.
+    """
+
+    def __init__(self, model: Any, end_ids: abc.Set[int], cache_tokens: int | None = None) -> None:
+        favour_few_rows(model)
+        self._model = LanguageModel(model)
+        self._end_ids = end_ids
+        self.max_length = int(getattr(self._model.config, "max_position_embeddings", None) or 2**31)
+        self._capacity = 0
+        if self._model.takes_trees:
+            self._capacity = cache_tokens or self._default_capacity()
+            self.max_length = min(self.max_length, self._capacity)
+        self._decoder = self._new_decoder()
+        self._thread = CallThread()
+        self._generations: list[_Generation] = []
+        self._version: int | None = None
+        self._loop: asyncio.Task[None] | None = None
+
+    @classmethod
+    def from_config(cls, config: Config, folder: Path, tokenizer: Any) -> "TransformersSampler":
+        model = add_adapters(load_model(folder, pick_dtype(config.model)), config.model.lora, config.run.seed)
+        return cls(model.to(pick_device(config.model)), end_token_ids(folder, tokenizer), config.rollout.cache_tokens)
+
+    async def start(self) -> None:
+        """The model is in this process."""
+
+    async def generate(self, request: Request) -> Reply:
+        if not request.prompt or not 0 < request.max_tokens <= self.max_length - len(request.prompt):
+            raise SamplerError(f"a request needs a prompt and a reply of at most {self.max_length} tokens in all")
+        reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        rng = np.random.default_rng(list(request.seed))
+        self._generations.append(_Generation(list(request.prompt), request=request, reply=reply, rng=rng))
+        self._wake()
+        return await reply
+
+    async def pause(self) -> None:
+        self._version = None
+        if self._loop is not None:
+            await asyncio.wait([self._loop])
+
+    async def load(self, folder: Path | None) -> None:
+        if folder is not None:
+            file = folder / (ADAPTER_FILE if (folder / ADAPTER_FILE).exists() else WEIGHTS_FILE)
+            await self._thread.call(copy_weights, file, trained_parameters(self._model.model))
+            self._decoder.weights_changed(list(self._generations))
+
+    async def score(self, tokens: abc.Sequence[int]) -> list[float]:
+        try:
+            return await self._thread.call(self._model.score, tokens)
+        except RuntimeError as error:
+            raise SamplerError(f"the model failed: {describe(error)}") from error
+
+    async def resume(self, version: int) -> None:
+        self._version = version
+        self._wake()
+
+    async def close(self) -> None:
+        await cancel_all([self._loop] if self._loop else [])
+        self._thread.close()
+
+    def _wake(self) -> None:
+        if self._loop is None or self._loop.done():
+            self._loop = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
+        while self._version is not None:
+            self._generations = [g for g in self._generations if not g.reply.done()]
+            if not (batch := sorted(self._generations, key=lambda g: g.request.priority)):
+                return
+            try:
+                finished = await self._thread.call(self._pass, batch, self._version)
+            except Exception as error:
+                logger.exception("A forward pass failed: %s", describe(error))
+                self._decoder = self._new_decoder()  # the pass may have left slots half written
+                for generation in batch:
+                    if not generation.reply.done():
+                        generation.reply.set_exception(SamplerError(f"the model failed: {describe(error)}"))
+            else:
+                for generation, reply in finished:
+                    if not generation.reply.done():
+                        generation.reply.set_result(reply)
+
+    @torch.inference_mode()
+    def _pass(self, batch: list[_Generation], version: int) -> list[tuple[_Generation, Reply]]:
+        ready, logits, rows = self._decoder.advance(list(batch))
+        for generation in batch:
+            if not generation.begun:  # it is labelled with the oldest weights that went into its cache
+                generation.version = version
+                generation.begun = bool(generation.path) or generation in ready
+        by_sampling: defaultdict[Sampling, list[tuple[_Generation, int]]] = defaultdict(list)
+        for sequence, row in zip(ready, rows, strict=True):
+            assert isinstance(sequence, _Generation)
+            by_sampling[sequence.request.sampling].append((sequence, row))
+
+        finished = []
+        for sampling, members in by_sampling.items():
+            drawn = draw(logits, sampling, [row for _, row in members], [g.rng.random() for g, _ in members])
+            for (generation, _), token, logprob in zip(members, *drawn, strict=True):
+                generation.tokens.append(token)
+                generation.logprobs.append(logprob)
+                if (stopped := token in self._end_ids) or len(generation.logprobs) == generation.request.max_tokens:
+                    tokens = generation.tokens[len(generation.request.prompt) :]
+                    finished.append((generation, Reply(tokens, generation.logprobs, generation.version, stopped)))
+        return finished
+
+    def _new_decoder(self) -> Decoder:
+        return TreeDecoder(self._model, self._capacity) if self._capacity else PlainDecoder(self._model)
+
+    def _default_capacity(self) -> int:
+        device = self._model.device
+        memory = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 2**30
+        return min(memory // self._model.cache_bytes_per_token, 2**20)

@@ -1,0 +1,33 @@
+"""From `rollout.engine` to a sampler."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from stream_rl.config import Config
+from stream_rl.inference.base import Sampler
+from stream_rl.inference.local.sampler import TransformersSampler
+from stream_rl.inference.vllm.sampler import VllmSampler
+from stream_rl.inference.vllm.server import vllm_python
+from stream_rl.model.loading import pick_device
+
+logger = logging.getLogger(__name__)
+
+
+def pick_engine(config: Config) -> str:
+    rollout = config.rollout
+    if rollout.engine != "auto":
+        return rollout.engine
+    if rollout.base_url or rollout.vllm_args or rollout.tensor_parallel > 1:
+        return "vllm"
+    if pick_device(config.model).type != "cuda":
+        return "transformers"
+    if vllm_python() is None:
+        logger.warning("There is a GPU but no vLLM, so transformers samples. Install stream-rl[vllm] for vLLM.")
+        return "transformers"
+    return "vllm"
+
+
+def new_sampler(config: Config, folder: Path, tokenizer: Any) -> Sampler:
+    build = VllmSampler if pick_engine(config) == "vllm" else TransformersSampler.from_config
+    return build(config, folder, tokenizer)

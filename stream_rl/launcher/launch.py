@@ -1,0 +1,66 @@
+"""The command and environment of each service that `train` starts."""
+
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from stream_rl.config import Config
+from stream_rl.config.loading import PASSWORD_VARIABLE
+from stream_rl.errors import InputError
+from stream_rl.launcher.resources import count_workers, divide_cores, divide_gpus, thread_environment
+from stream_rl.processes import LOOPBACK_INTERFACE, Child, free_port
+from stream_rl.run_folder import RunFolder
+
+_SHARED_GPU_MEMORY = 0.3
+
+
+class Service(NamedTuple):
+    name: str
+    command: list[str]
+    env: dict[str, str]
+    log: Path
+
+    def start(self) -> Child:
+        return Child(self.name, self.command, self.log, self.env)
+
+
+def plan_services(config: Config, cores: int, visible_gpus: list[str]) -> list[Service]:
+    """The learner first."""
+    folder, rollout, workers = RunFolder(config), config.rollout, count_workers(config)
+    threads = divide_cores(cores, workers, rollout.max_staleness)
+    gpus = divide_gpus(visible_gpus if config.model.device in ("auto", "cuda") else [], config)
+    common = {PASSWORD_VARIABLE: config.kafka.password} if config.kafka.password else {}
+
+    def service(name: str, command: list[str], env: dict[str, str], own_gpus: list[str] | None) -> Service:
+        devices = {"CUDA_VISIBLE_DEVICES": ",".join(own_gpus)} if own_gpus else {}
+        return Service(name, [sys.executable, *command], common | env | devices, folder.logs / f"{name}.log")
+
+    ranks = len(gpus.learner) if gpus else 1
+    launcher, env = _launcher(config, ranks)
+    learner = [*launcher, "-m", "stream_rl", "learner", str(folder.path)]
+    env |= thread_environment(max(1, threads.learner // ranks))
+    services = [service("learner", learner, env, gpus.learner if gpus else None)]
+
+    worker = ["-m", "stream_rl", "worker", str(folder.path)]
+    if gpus and gpus.shared and rollout.gpu_memory is None and rollout.engine != "transformers":
+        worker.append(f"rollout.gpu_memory={_SHARED_GPU_MEMORY}")
+    for index in range(workers):
+        own = gpus.workers[index] if gpus else None
+        port = [f"telemetry.port={config.telemetry.port + 1 + index}"] if config.telemetry.port else []
+        services.append(service(f"worker-{index}", [*worker, *port], thread_environment(threads.worker), own))
+    return services
+
+
+def _launcher(config: Config, ranks: int) -> tuple[list[str], dict[str, str]]:
+    launch = ["-m", "accelerate.commands.launch"]
+    if file := config.learner.accelerate_config:
+        if not os.path.isfile(file):
+            raise InputError(f"Cannot read learner.accelerate_config {file}: there is no such file.")
+        return [*launch, f"--config_file={file}"], {}
+    if ranks == 1:
+        return [], {}
+    one_node = ["--num_machines=1", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
+    loopback = {f"{name}_SOCKET_IFNAME": LOOPBACK_INTERFACE for name in ("GLOO", "NCCL")}
+    plain = ["--mixed_precision=no", "--dynamo_backend=no"]  # the learner sets its own precision
+    return [*launch, "--multi_gpu", f"--num_processes={ranks}", *one_node, *plain], loopback

@@ -1,0 +1,103 @@
+"""`stream-rl train`: the broker, the learner and the workers, started, kept alive and stopped together."""
+
+import asyncio
+import errno
+import os
+
+from stream_rl.broker.embedded.server import EmbeddedBroker
+from stream_rl.broker.log import Log
+from stream_rl.broker.opening import open_log
+from stream_rl.concurrency import in_thread, run_all, run_beside
+from stream_rl.config import Config
+from stream_rl.config.loading import require_trainable
+from stream_rl.data.sources import load_run_data
+from stream_rl.errors import InputError
+from stream_rl.launcher.launch import Service, plan_services
+from stream_rl.launcher.progress import ProgressView
+from stream_rl.launcher.resources import available_cores, divide_cores, thread_environment, visible_gpus
+from stream_rl.launcher.restarts import Deaths, disk_full
+from stream_rl.model.hub import fetch_model
+from stream_rl.processes import Child
+from stream_rl.rollout.blueprint import Blueprint
+from stream_rl.run_folder import RunFolder
+from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.topics import Topics, ensure_topics
+from stream_rl.telemetry.trackers import require_trackers
+
+_WORKER_EXIT_DEADLINE = 15.0
+
+
+async def train(config: Config, view: ProgressView) -> None:
+    """Run to the end, or resume. Whatever can be checked is checked before anything starts."""
+    folder = RunFolder(config)
+    require_trainable(config)
+    require_trackers(config)
+    folder.check()
+    services = plan_services(config, available_cores(), visible_gpus())
+    await in_thread(Blueprint.from_config, config)
+    await in_thread(load_run_data, config)
+    await in_thread(fetch_model, config.model.name)
+    try:
+        with folder.exclusive():
+            await _train_in(folder, config, services, view)
+    except OSError as error:
+        if error.errno == errno.ENOSPC:
+            raise disk_full(folder.path) from error
+        raise
+
+
+async def _train_in(folder: RunFolder, config: Config, services: list[Service], view: ProgressView) -> None:
+    broker = EmbeddedBroker(folder.path)
+    async with open_log(config, "owner", broker) as log:
+        await ensure_topics(log, config)
+        ledger = await Ledger.read(log, Topics(config.run.name), history=False)
+        ledger.check_owner(folder)
+        if ledger.finished(config.train.updates):
+            view.say("This run is already over. A higher train.updates reopens it.")
+            return
+        folder.save_config()
+        view.introduce(log.address, ledger.latest.number if ledger.latest else None)
+        with view.showing():
+            in_memory = log.address == "memory"
+            running = _in_this_process(config, log) if in_memory else _supervise(folder, services, broker, view)
+            await run_beside(running, view.follow())
+
+
+async def _supervise(folder: RunFolder, services: list[Service], broker: EmbeddedBroker, view: ProgressView) -> None:
+    """Until the learner has ended the run."""
+    deaths, children = Deaths(folder.path), []
+
+    def note(dead: Child) -> None:
+        view.say(f"The {dead.name} {deaths.record(dead, view.updates)}. Starting it again.", "yellow")
+
+    try:
+        for service in services:
+            children.append(service.start())
+        while children[0].exit_status != 0:
+            for index, child in enumerate(children):
+                if child.exit_status:
+                    note(child)
+                    await child.stop()
+                    children[index] = services[index].start()
+            if broker.process is not None and broker.process.exit_status is not None:
+                note(broker.process)
+                await broker.restart()
+            await asyncio.sleep(0.1)
+        await run_all([child.wait(_WORKER_EXIT_DEADLINE) for child in children])
+    finally:
+        await asyncio.gather(*(child.stop() for child in children))
+
+
+async def _in_this_process(config: Config, log: Log) -> None:
+    if not config.data.train or not config.rollout.workers:
+        raise InputError("Nothing outside can reach an in-memory log, so it needs data.train and a worker.")
+    if (config.learner.gpus or 1) > 1 or config.learner.accelerate_config or (config.rollout.gpus or 1) > 1:
+        raise InputError("An in-memory log runs in one process, on one device. Use broker=embedded.")
+    if config.telemetry.port is not None:
+        raise InputError("telemetry.port needs Kafka, and this run's log is in memory.")
+    threads = divide_cores(available_cores(), config.rollout.workers, config.rollout.max_staleness)
+    os.environ.update(thread_environment(min(threads)))  # before torch is imported
+    from stream_rl.learner.loop import run_learner
+    from stream_rl.worker.loop import run_worker
+
+    await run_all([run_learner(config, log), *(run_worker(config, log) for _ in range(config.rollout.workers))])

@@ -1,0 +1,90 @@
+"""Training again on a run's logged batches, with no worker."""
+
+import contextlib
+import logging
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from stream_rl.broker.log import Log
+from stream_rl.config import Config
+from stream_rl.errors import InputError
+from stream_rl.learner import reporting
+from stream_rl.learner.backend import Backend
+from stream_rl.learner.logged_batches import logged_batches
+from stream_rl.run_folder import RunFolder
+from stream_rl.storage import require_unused
+from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.topics import Topics
+from stream_rl.update.hyperparameters import Hyperparameters
+
+_FIXED_BY_THE_LOG = {
+    "model.name",
+    "train.groups_per_update",
+    "train.batch_timeout",
+    "train.val_every",
+    "train.patience",
+}
+logger = logging.getLogger(__name__)
+
+
+class Replayed(msgspec.Struct):
+    run_dir: str
+    model_dir: str
+    updates: int
+    identical: bool
+    """Whether the weights have the checksum that the run published for that version."""
+
+
+async def replay(config: Config, log: Log, overridden: Collection[str], output: Path | None) -> Replayed:
+    """Each update has the settings that the ledger recorded, but for the `overridden` keys."""
+    topics = Topics(config.run.name)
+    for key in overridden:
+        if key in _FIXED_BY_THE_LOG or key.startswith(("agent", "env", "data", "rollout", "validation")):
+            raise InputError(f"{key} shaped what the log holds, so a replay cannot change it.")
+    ledger = await Ledger.read(log, topics, history=False)
+    if ledger.latest is None or not ledger.latest.number:
+        raise InputError("This run has made no update yet, so there is nothing to replay.")
+    last = min(ledger.latest.number, config.train.updates) if "train.updates" in overridden else ledger.latest.number
+
+    own = _own_config(config, output)
+    folder = RunFolder(own)
+    async with Backend.open(own) as backend:
+        await backend.load()
+        folder.claim(in_memory=True)  # it has no log of its own
+        folder.save_config()
+        async with contextlib.aclosing(logged_batches(log, topics, range(1, last + 1))) as batches:
+            async for update, batch in batches:
+                recorded = Hyperparameters.from_ledger(_changed(update.hyperparameters, config, overridden), config)
+                result = await backend.update(batch, recorded, update.threads)
+                figures = reporting.batch_metrics(batch, reporting.outcomes_of(batch, result))
+                row = {"kind": "train", "update": update.version.number, **result.metrics, **figures}
+                with folder.metrics.open("ab") as file:
+                    file.write(msgspec.json.encode(row) + b"\n")
+                logger.info("Replayed update %d of %d", update.version.number, last)
+        await backend.save_model(last)
+        snapshot, files = (await backend.draft(last)).snapshot, update.version.files
+    published = [] if files is None else [files.deltas[-1].rebuilt_blake3] if files.deltas else files.blake3.values()
+    identical = snapshot is not None and snapshot.checksum() in published
+    return Replayed(str(folder.path), str(folder.model), last, identical)
+
+
+def _own_config(config: Config, output: Path | None) -> Config:
+    if output is None:
+        names = (Path(config.run.dir, "replays", str(number)) for number in range(1, 10**6))
+        output = next(name for name in names if not name.exists())
+    require_unused(output)
+    code = config.run.code and str(Path(config.run.dir, config.run.code))
+    run = replace(config.run, dir=str(output.resolve()), code=code)
+    return replace(config, run=run, broker="memory", weights=type(config.weights)())
+
+
+def _changed(recorded: dict[str, Any], config: Config, overridden: Collection[str]) -> dict[str, Any]:
+    now = Hyperparameters(config.algorithm, config.train).for_ledger()
+    return {
+        name: values | {key: value for key, value in now[name].items() if {name, f"{name}.{key}"} & {*overridden}}
+        for name, values in recorded.items()
+    }

@@ -1,0 +1,185 @@
+"""The monitor: a Faust app that tallies `steps`, and writes the figures to `stats` and to Prometheus.
+
+Nothing on the training path reads what it writes.
+"""
+
+import asyncio
+import logging
+import tempfile
+import threading
+from collections.abc import Awaitable
+from typing import Any, NoReturn
+
+import faust
+from faust.contrib.asgi import faust_app_running
+
+from stream_rl.broker.kafka_connection import connection_options
+from stream_rl.broker.log import MAX_RECORD_BYTES, Log, Message, Reader, Record, TopicSpec
+from stream_rl.broker.offsets import Offsets
+from stream_rl.concurrency import run_all
+from stream_rl.config import Config
+from stream_rl.errors import InputError, StreamRLError, describe
+from stream_rl.monitor.metrics import MonitorMetrics
+from stream_rl.stream.events import STEPS, EpisodeEnded, read_events
+from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.stats import STATS, TALLIES, GroupTally, Stats, Totals, key_of
+from stream_rl.stream.topics import Topics, ensure_topics
+from stream_rl.telemetry.server import serving
+
+_INTERVAL = 1.0
+_MAX_UNWRITTEN = 5000
+logger = logging.getLogger(__name__)
+
+
+async def run_monitor(config: Config, log: Log) -> None:
+    topics, metrics = Topics(config.run.name), MonitorMetrics()
+    async with serving(config.telemetry, metrics):
+        partitions = (await ensure_topics(log, config))[topics.steps]
+        await log.create_topics([TopicSpec(topics.monitor_changelog, partitions, {"cleanup.policy": "compact"})])
+        if (await log.partition_counts())[topics.monitor_changelog] != partitions:
+            raise InputError(f"{topics.monitor_changelog} must have as many partitions as {topics.steps}.")
+        threading.excepthook = _report_thread_error
+        with tempfile.TemporaryDirectory() as folder:  # Faust wants one, though its table is in memory
+            await Monitor(config, log, _new_app(config, log.address, partitions, folder), metrics).run()
+
+
+def _report_thread_error(failure: threading.ExceptHookArgs) -> None:
+    """Faust's consumer has a thread, which ends with a cancellation if the broker is gone when it is stopped."""
+    if failure.exc_value is not None and not isinstance(failure.exc_value, asyncio.CancelledError):
+        logger.error("A thread failed: %s", describe(failure.exc_value))
+
+
+def _new_app(config: Config, address: str, partitions: int, folder: str) -> faust.App:
+    options = connection_options(config, address)
+    return faust.App(
+        Topics(config.run.name).monitor_group,
+        broker=[f"kafka://{server}" for server in options["bootstrap_servers"]],
+        broker_credentials=_credentials(options),
+        datadir=folder,
+        web_enabled=False,
+        topic_allow_declare=False,
+        topic_disable_leader=True,
+        topic_partitions=partitions,
+        table_standby_replicas=0,
+        broker_commit_interval=_INTERVAL,
+        consumer_max_fetch_size=MAX_RECORD_BYTES,
+        producer_linger=0.05,
+        # The totals need every partition. Under one fixed id, a new monitor takes them all from the old one at once.
+        consumer_group_instance_id="monitor",
+    )
+
+
+def _credentials(options: dict[str, Any]) -> Any:
+    tls = options.get("ssl_context")
+    if "sasl_mechanism" not in options:
+        return tls and faust.SSLCredentials(tls)
+    login = {"username": options["sasl_plain_username"], "password": options["sasl_plain_password"]}
+    return faust.SASLCredentials(**login, mechanism=options["sasl_mechanism"], ssl_context=tls)
+
+
+class Monitor:
+    def __init__(self, config: Config, log: Log, app: faust.App, metrics: MonitorMetrics) -> None:
+        self._config = config
+        self._log = log
+        self._app = app
+        self._metrics = metrics
+        self._topics = topics = Topics(config.run.name)
+        self._totals = Totals()
+        self._changed = True
+        self._recovered = asyncio.Event()
+        self._failures: asyncio.Queue[BaseException] = asyncio.Queue()
+        self._unacknowledged: asyncio.Queue[tuple[Any, Awaitable[object] | None]] = asyncio.Queue(_MAX_UNWRITTEN)
+        raw: dict[str, Any] = {"key_serializer": "raw", "value_serializer": "raw"}
+        changelog = app.topic(topics.monitor_changelog, acks=False, internal=True, allow_empty=True, **raw)
+        self._table: Any = app.Table(
+            "groups", key_type=bytes, value_type=bytes, changelog_topic=changelog, on_recover=self._on_recover
+        )
+        app.agent(app.topic(topics.steps, **raw), name="tally")(self._tally)
+
+    async def run(self) -> None:
+        try:
+            await run_all([self._run_app(), self._publish()])
+        except StreamRLError:
+            raise
+        except Exception as error:  # Faust passes on whatever its clients raise
+            raise StreamRLError(f"The monitor stopped: {describe(error)}") from error
+
+    async def _run_app(self) -> None:
+        async with faust_app_running(self._app, stop_timeout=10):
+            await run_all([self._raise_failure(), self._raise_crash(), self._acknowledge()])
+
+    async def _raise_failure(self) -> NoReturn:
+        raise await self._failures.get()
+
+    async def _raise_crash(self) -> NoReturn:
+        while not self._app.crashed and not self._app.should_stop:
+            await asyncio.sleep(0.2)
+        raise self._app.crash_reason or StreamRLError("Faust stopped.")
+
+    async def _on_recover(self) -> None:
+        self._totals, self._changed = Totals(map(TALLIES.decode, self._table.values())), True
+        self._metrics.problem = ""
+        self._recovered.set()
+        logger.info("Recovered the tallies of %d groups", len(self._table))
+
+    async def _tally(self, stream: Any) -> None:
+        try:
+            async for delivery in stream.noack().events():
+                await self._unacknowledged.put((delivery, self._count(delivery.message)))
+        except Exception as error:  # Faust would start the agent again, and go on without the record
+            self._failures.put_nowait(error)
+
+    def _count(self, message: Any) -> Awaitable[object] | None:
+        """Add a record to its group's tally. If that changed the table, return the changelog's receipt."""
+        record = Record(message.partition, message.offset, message.key, message.value)
+        for _, event in STEPS.decode_all(self._topics.steps, [record]):
+            stored = self._table.get(key := event.group.encode())
+            tally = TALLIES.decode(stored) if stored else GroupTally.starting_with(event)
+            if tally.add(event) or not stored:
+                if isinstance(event, EpisodeEnded) and event.final:
+                    self._totals.count(tally, event.of.episode)
+                    self._changed = True
+                # Plain assignment gives no receipt, and Faust may commit an offset before the change is written.
+                self._table.data[key] = value = TALLIES.encode(tally)
+                receipt: Awaitable[object] = self._table.send_changelog(record.partition, key, value)
+                return receipt
+        return None
+
+    async def _acknowledge(self) -> NoReturn:
+        """In the order of delivery, because Faust commits past a record when a later one is acknowledged first."""
+        while True:
+            delivery, receipt = await self._unacknowledged.get()
+            if receipt is not None:
+                await asyncio.shield(receipt)
+            delivery.ack()
+
+    async def _publish(self) -> NoReturn:
+        """Write the records that differ from those on `stats`, which also makes good what a killed monitor owed."""
+        topics = self._topics
+        published = {key_of(stats): stats async for _, stats in read_events(self._log, topics.stats, STATS)}
+        await self._recovered.wait()
+        async with (
+            self._log.writer() as writer,
+            self._log.reader(topics.weights) as weights,
+            Offsets.open(self._config, self._log.address) as offsets,
+        ):
+            ledger, tasks = Ledger(topics.weights, history=False), self._totals.task_stats()
+            while True:
+                lag = await self._look(offsets, weights, ledger)
+                if self._changed:
+                    self._changed, tasks = False, self._totals.task_stats()
+                    current: list[Stats] = [*self._totals.window_stats(), tasks]
+                    new = {key_of(stats): stats for stats in current if published.get(key_of(stats)) != stats}
+                    await writer.write([Message(topics.stats, STATS.encode(stats), key) for key, stats in new.items()])
+                    published |= new
+                self._metrics.update(self._totals.windows, tasks, lag, run_ended=ledger.ended is not None)
+                await asyncio.sleep(_INTERVAL)
+
+    async def _look(self, offsets: Offsets, weights: Reader, ledger: Ledger) -> int:
+        """Read on in the ledger, and return the lag. Faust would wait for a dead broker for ever, but this does not."""
+        topics = self._topics
+        committed = await offsets.committed(topics.monitor_group, topics.steps)
+        ends = await offsets.ends(topics.steps)
+        while records := await weights.poll(0):
+            ledger.feed(records)
+        return sum(end - committed.get(partition, 0) for partition, end in ends.items())

@@ -1,0 +1,1 @@
+"""The episode loop, and the transcript that keeps it token-exact. Start with episode.py."""

@@ -1,0 +1,101 @@
+"""Users' code behind deadlines, with whatever it raises turned into an episode's ending."""
+
+import asyncio
+import contextlib
+import inspect
+import logging
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from stream_rl.concurrency import CallThread
+from stream_rl.environments import BaseEnv
+from stream_rl.episodes import Ending, EndReason
+from stream_rl.errors import TaskError, describe
+from stream_rl.rollout.blueprint import Blueprint
+
+logger = logging.getLogger(__name__)
+
+
+class EpisodeFailedError(Exception):
+    def __init__(self, reason: EndReason, error: str) -> None:
+        self.ending = Ending(reason, error=error)
+
+
+@contextlib.contextmanager
+def blame(culprit: str) -> Iterator[None]:
+    try:
+        yield
+    except EpisodeFailedError:
+        raise
+    except TaskError as error:
+        raise EpisodeFailedError(EndReason.BAD_TASK, describe(error)) from error
+    except Exception as error:
+        logger.info("An episode failed in %s", culprit, exc_info=True)
+        raise EpisodeFailedError(EndReason.ENV_ERROR, f"{culprit} raised {describe(error)}") from error
+
+
+class GuardedEnvironment:
+    """A user's environment behind deadlines. Its blocking methods all run on one thread."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self._timeout = timeout
+        self._thread = CallThread()
+        self._env: Any = None
+
+    async def open(self, blueprint: Blueprint, task: dict[str, Any]) -> None:
+        with blame("the environment's from_dict"):
+            self._env = await self._call(blueprint.new_env, task)
+
+    @property
+    def replayable(self) -> bool:
+        with blame("the environment's replayable"):
+            return bool(getattr(self._env, "replayable", False))
+
+    async def reset(self) -> tuple[Any, dict[str, Any]]:
+        with blame("the environment's reset"):
+            observation, info = await self._call(self._env.reset)
+            return observation, dict(info or {})
+
+    async def step(self, action: Any) -> tuple[Any, float, bool, dict[str, Any]]:
+        with blame("the environment's step"):
+            observation, reward, done, info = await self._call(self._env.step, action)
+            return observation, _finite(reward), bool(done), dict(info or {})
+
+    async def final_reward(self, last_reward: float) -> float:
+        if not hasattr(self._env, "compute_final_reward"):
+            return last_reward
+        with blame("compute_final_reward"):
+            return _finite(await self._call(self._env.compute_final_reward))
+
+    async def close(self) -> None:
+        try:
+            if getattr(type(self._env), "close", BaseEnv.close) is not BaseEnv.close:  # that one does nothing
+                with blame("the environment's close"):
+                    await self._call(self._env.close)
+        except EpisodeFailedError as failure:
+            logger.warning("An environment did not close: %s", failure.ending.error)
+        finally:
+            self._thread.close()
+
+    async def _call(self, method: Callable[..., Any], *args: Any) -> Any:
+        try:
+            async with asyncio.timeout(self._timeout) as deadline:
+                result = (
+                    method(*args) if inspect.iscoroutinefunction(method) else await self._thread.call(method, *args)
+                )
+                return await result if inspect.isawaitable(result) else result
+        except (TimeoutError, asyncio.CancelledError) as error:
+            self._thread.close()  # it may be stuck for good, and `close` must still run
+            self._thread = CallThread()
+            if isinstance(error, TimeoutError) and deadline.expired():
+                name = getattr(method, "__name__", "call")
+                message = f"the environment's {name} took more than {self._timeout:g} s (env_timeout)"
+                raise EpisodeFailedError(EndReason.ENV_TIMEOUT, message) from None
+            raise
+
+
+def _finite(reward: Any) -> float:
+    if not math.isfinite(value := float(reward)):
+        raise EpisodeFailedError(EndReason.ENV_ERROR, f"the reward is {value}, not a finite number")
+    return value

@@ -1,0 +1,47 @@
+"""From a checkpoint to a model that `from_pretrained` and vLLM load."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from stream_rl.config import Config
+from stream_rl.errors import InputError, StreamRLError, describe
+from stream_rl.model.hub import fetch_model
+from stream_rl.model.loading import WEIGHTS_FILE, copy_weights, load_model, load_tokenizer
+from stream_rl.model.lora import merged
+from stream_rl.run_folder import RunFolder
+from stream_rl.storage import atomic_folder, require_unused
+from stream_rl.update.checkpoints import Checkpoints
+
+
+def write_model(config: Config, checkpoint: Path, output: Path) -> None:
+    """In float32, with adapters merged in. It takes the place of `output`."""
+    base = fetch_model(config.model.name)
+    model = load_model(base, "float32")
+    if config.model.lora.rank:
+        model = merged(model, checkpoint)
+    else:
+        copy_weights(checkpoint / WEIGHTS_FILE, dict(model.named_parameters()))
+    try:
+        with atomic_folder(output) as draft:
+            model.save_pretrained(draft)
+            load_tokenizer(base).save_pretrained(draft)
+    except (OSError, SafetensorError) as error:
+        raise StreamRLError(f"Cannot write the model to {output} ({describe(error)}).") from error
+
+
+def export(config: Config, version: int | None, output: Path | None) -> tuple[int, Path]:
+    """Write a run's checkpoint, by default its newest, as a model. Return its version and where it went."""
+    folder = RunFolder(config)
+    if (identity := folder.check()) is None:
+        raise InputError(f"There is no run in {folder.path}.")
+    checkpoints = Checkpoints(folder.checkpoints, identity.id)
+    if not (versions := checkpoints.versions()):
+        raise InputError(f"{folder.path} has no checkpoint yet. One is saved every train.checkpoint_every updates.")
+    if (version := versions[-1] if version is None else version) not in versions:
+        raise InputError(f"There is no checkpoint of version {version}. There are: {', '.join(map(str, versions))}.")
+    if output:
+        require_unused(output)
+    output = (output or folder.path / "export" / f"{version:06d}").resolve()
+    write_model(config, checkpoints.verified(version), output)
+    return version, output

@@ -1,0 +1,68 @@
+"""A row's whole loss: the policy's, and the terms that the config adds to it."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from stream_rl.algorithms.losses import LOSSES, Loss, LossInput, LossOutput, reference_kl, value_loss
+from stream_rl.config.references import resolve
+from stream_rl.config.schema import AlgorithmConfig
+from stream_rl.errors import InputError, describe
+from stream_rl.update.packing import Row
+from stream_rl.update.policy import PolicyOutput
+from stream_rl.update.samples import column
+
+
+def policy_loss(algorithm: AlgorithmConfig) -> Loss:
+    return LOSSES.get(algorithm.loss) or resolve(algorithm.loss)
+
+
+def is_regularised(algorithm: AlgorithmConfig) -> bool:
+    """Whether a token without advantage still has a gradient."""
+    return bool(algorithm.kl_coef or algorithm.entropy_coef) or algorithm.name == "ppo" or algorithm.loss not in LOSSES
+
+
+def row_loss(output: PolicyOutput, row: Row, algorithm: AlgorithmConfig) -> LossOutput:
+    def given(name: str) -> Tensor:
+        return column(row.samples, name).to(output.logprobs.device)
+
+    start, sampler = given("start_logprobs"), given("sampler_logprobs")
+    untruncated = (start - sampler).exp()
+    weights = untruncated.clamp(max=algorithm.max_importance_weight)
+    sequences = torch.repeat_interleave(torch.tensor([len(sample.trained) for sample in row.samples])).to(start.device)
+    loss, own = _policy_term(
+        LossInput(output.logprobs, start, sampler, weights, given("advantages"), sequences), algorithm
+    )
+    statistics = {
+        **own,
+        "entropy": output.entropy,
+        "importance_weight": weights,
+        "importance_weight_squared": weights.square(),
+        "truncated_share": untruncated > weights,
+        "logprob_gap": (start - sampler).abs(),
+    }
+    if algorithm.entropy_coef:
+        loss = loss - algorithm.entropy_coef * output.entropy
+    if algorithm.kl_coef:
+        statistics["kl"] = reference_kl(output.logprobs, given("reference_logprobs"))
+        loss = loss + algorithm.kl_coef * weights * statistics["kl"]
+    if output.values is not None:
+        statistics["value"] = output.values
+        statistics["value_loss"] = value_loss(
+            output.values, given("start_values"), given("returns"), algorithm.value_clip
+        )
+        loss = loss + algorithm.value_coef * statistics["value_loss"]
+    return LossOutput(loss, statistics)
+
+
+def _policy_term(tokens: LossInput, algorithm: AlgorithmConfig) -> tuple[Tensor, Mapping[str, Tensor]]:
+    function = policy_loss(algorithm)
+    try:
+        result = function(tokens, algorithm)
+    except Exception as error:
+        raise InputError(f"algorithm.loss {algorithm.loss} raised {describe(error)}") from error
+    loss, statistics = result if isinstance(result, LossOutput) else LossOutput(result)
+    if not isinstance(loss, Tensor) or loss.shape != tokens.logprobs.shape or not loss.requires_grad:
+        raise InputError(f"algorithm.loss {algorithm.loss} must give one loss a token, computed from `logprobs`.")
+    return loss, statistics

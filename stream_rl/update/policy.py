@@ -1,0 +1,62 @@
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from stream_rl.model.language_model import LanguageModel
+from stream_rl.update.packing import Row
+
+_LOGITS_PER_CHUNK = 2**25
+
+
+class PolicyOutput(NamedTuple):
+    """Each is [trained tokens]."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    values: Tensor | None
+    """The critic's estimate just before each token."""
+
+
+class Policy(torch.nn.Module):
+    """The model as the learner calls it: a row in, figures for its trained tokens out."""
+
+    def __init__(self, model: LanguageModel, *, critic: bool = False) -> None:
+        super().__init__()
+        self.model = model
+        self.value_head = None
+        if critic:
+            # It starts at zero, so that the first advantages are the rewards and not noise.
+            self.value_head = torch.nn.Linear(model.model.get_output_embeddings().in_features, 1, device=model.device)
+            for parameter in self.value_head.parameters():
+                torch.nn.init.zeros_(parameter)
+
+    def forward(self, row: Row, temperature: float, *, entropy_gradient: bool = False) -> PolicyOutput:
+        def tensor(array: np.ndarray) -> Tensor:
+            return torch.as_tensor(array, device=self.model.device)
+
+        def head(hidden: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+            logits = self.model.logits(hidden)
+            logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+            spread = logprobs if entropy_gradient else logprobs.detach()
+            return logprobs[rows, targets], -(spread.exp() * spread).sum(-1)[rows]
+
+        nodes, node_of_token = np.unique(row.parents, return_inverse=True)
+        hidden = self.model.tree_hidden(row.tree)[tensor(nodes)]
+        size = max(1, _LOGITS_PER_CHUNK // self.model.vocabulary)
+        outputs, order = [], []
+        # Only the last chunk's logits are kept for the backward pass, so that one is made a full one.
+        bounds = [0, *range(len(nodes), 0, -size)[::-1]]
+        chunks = hidden.split(np.diff(bounds).tolist())
+        for (start, end), chunk in zip(itertools.pairwise(bounds), chunks, strict=True):
+            members = np.flatnonzero((start <= node_of_token) & (node_of_token < end))
+            arguments = (chunk, tensor(node_of_token[members] - start), tensor(row.targets[members]))
+            outputs.append(head(*arguments) if end == len(nodes) else checkpoint(head, *arguments, use_reentrant=False))
+            order.append(members)
+        restore = tensor(np.argsort(np.concatenate(order)))
+        logprobs, entropy = (torch.cat(parts)[restore] for parts in zip(*outputs, strict=True))
+        values = None if self.value_head is None else self.value_head(hidden).float()[tensor(node_of_token), 0]
+        return PolicyOutput(logprobs, entropy, values)

@@ -1,0 +1,198 @@
+"""The update: from a batch's episodes to new weights."""
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from stream_rl.config import Config
+from stream_rl.config.schema import AlgorithmConfig
+from stream_rl.cpu.deferred_gradients import DeferredGradients
+from stream_rl.episodes import Episode
+from stream_rl.model.language_model import LanguageModel
+from stream_rl.model.lora import add_adapters, trained_parameters
+from stream_rl.update import credit
+from stream_rl.update.hyperparameters import Hyperparameters
+from stream_rl.update.objective import is_regularised, policy_loss, row_loss
+from stream_rl.update.packing import Row, pack_row, split_samples
+from stream_rl.update.parallel import Parallel, whole
+from stream_rl.update.policy import Policy
+from stream_rl.update.ranks import Call, Ranks
+from stream_rl.update.samples import Sample, samples_of, set_column
+from stream_rl.update.state import State
+
+# What a rank without a row computes, so that it still takes part in the exchanges.
+_FILLER = pack_row([Sample(np.zeros(2, np.uint32), np.ones(1, np.int64))])
+
+
+@dataclass(frozen=True)
+class UpdateResult:
+    has_signal: list[bool]
+    """For each group, whether any of its tokens had an advantage."""
+    changed: bool
+    metrics: dict[str, float]
+    threads: int = 0
+
+
+class Trainer:
+    """Under several ranks, use rank 0's. The others `follow` it."""
+
+    def __init__(self, load_model: Callable[[], Any], config: Config, ranks: Ranks) -> None:
+        """`load_model` gives the starting model. It is called again if a KL term needs a reference."""
+        ranks.announce(Call("__init__"))
+        credit.group_rule(config.algorithm), policy_loss(config.algorithm)  # a bad reference fails now, not later
+        self._ranks = ranks
+        self._settings = config.learner
+        self._load_model = load_model
+        self.model = LanguageModel(add_adapters(load_model(), config.model.lora, config.run.seed))
+        on_gpu, checkpointing = ranks.device.type == "cuda", config.learner.activation_checkpointing
+        if on_gpu if checkpointing is None else checkpointing:
+            self.model.checkpoint_layers()
+        self._deferred = None
+        if ranks.count == 1 and ranks.device.type == "cpu":  # the exchanges between ranks expect plain gradients
+            self.model.sparsify_embedding_gradient()
+            if ranks.dtype == "float32" and not config.model.lora.rank:
+                self._deferred = DeferredGradients(self.model)
+        policy = Policy(self.model, critic=config.algorithm.name == "ppo")
+        self._policy = Parallel(policy, ranks, fsdp=config.learner.fsdp)
+        if on_gpu:
+            self.model.try_sparse_attention(getattr(torch, ranks.dtype))
+        head = policy.value_head
+        critic: dict[str, torch.Tensor] = {} if head is None else dict(head.named_parameters("value_head"))
+        self.state = State(trained_parameters(self.model.model), critic, ranks)
+        self.optimizer = self.state.optimizer
+
+    @classmethod
+    def follow(cls, load_model: Callable[[], Any], config: Config, ranks: Ranks) -> None:
+        """On any rank but 0, repeat its calls until it announces None."""
+        trainer = None
+        while (call := ranks.next_call()) is not None:
+            if call.method == "__init__":
+                trainer = None  # the old one's memory is needed
+                trainer = cls(load_model, config, ranks)
+            else:
+                operator.attrgetter(call.method)(trainer)(*call.arguments)
+
+    def score(self, tokens: Sequence[int]) -> list[float]:
+        """The log-probability of each token after the first."""
+        self._ranks.announce(Call("score", (tokens,)))
+        row = pack_row([Sample(np.array(tokens, np.uint32), np.arange(1, len(tokens)))])
+        return self._policy.evaluate(row, 1.0).logprobs.tolist()
+
+    def update(
+        self, groups: Sequence[Sequence[Episode]], temperature: float, hyper: Hyperparameters, number: int
+    ) -> UpdateResult:
+        self._ranks.announce(Call("update", (groups, temperature, hyper, number)))
+        algorithm, train = hyper.algorithm, hyper.train
+        by_group, has_signal = self._credit(groups, temperature, algorithm)
+        useful = [samples for samples, signal in zip(by_group, has_signal, strict=True) if signal]
+        count = min(train.minibatches, len(useful))
+        minibatches = [[sample for samples in useful[i::count] for sample in samples] for i in range(count)]
+        # A sample without advantage counts in the mean, but adds nothing to it and is not computed.
+        computed = [[s for s in m if is_regularised(algorithm) or s.columns["advantages"].any()] for m in minibatches]
+
+        # The first optimiser step still has the starting weights, so only later ones need a pass for them.
+        self._evaluate(self._policy, "start", [s for m in computed[1:] for s in m], temperature)
+        if algorithm.kl_coef:
+            self._evaluate(self._reference, "reference", [s for m in computed for s in m], temperature)
+        for group, lr in zip(
+            self.optimizer.param_groups, (train.lr * hyper.warm_up(number), train.value_lr), strict=False
+        ):
+            group.update(lr=lr, weight_decay=train.weight_decay)
+
+        sizes = [sum(len(sample.trained) for sample in minibatch) for minibatch in minibatches]
+        steps = [(self._my_rows(self._split(samples)), size) for samples, size in zip(computed, sizes, strict=True)]
+        sums, norms = Counter[str](), []
+        for rows, tokens in steps * train.epochs:
+            sums.update(self._accumulate(rows, tokens, temperature, algorithm))
+            norm = float(whole(torch.nn.utils.clip_grad_norm_(self._policy.policy.parameters(), train.max_grad_norm)))
+            if np.isfinite(norm):
+                self.optimizer.step()
+                norms.append(norm)
+            self.optimizer.zero_grad()
+
+        trained_tokens = sum(sizes)
+        metrics = {"trained_tokens": trained_tokens, "refused_steps": count * train.epochs - len(norms)}
+        figures = metrics | _means(self._ranks.gather([dict(sums)]), trained_tokens * train.epochs)
+        if norms:
+            figures |= {"grad_norm": float(np.mean(norms)), "lr": self.optimizer.param_groups[0]["lr"]}
+        return UpdateResult(has_signal, bool(norms), figures, torch.get_num_threads())
+
+    def _credit(
+        self, groups: Sequence[Sequence[Episode]], temperature: float, algorithm: AlgorithmConfig
+    ) -> tuple[list[list[Sample]], list[bool]]:
+        """Each group's samples with their advantages, and whether it has any."""
+        nested = [[samples_of(episode) for episode in episodes] for episodes in groups]
+        by_group = [[sample for episode in group for sample in episode] for group in nested]
+        if algorithm.name == "ppo":
+            self._evaluate(self._policy, "start", [sample for samples in by_group for sample in samples], temperature)
+            return by_group, credit.credit_from_critic(nested, algorithm)
+        rewards = [[episode.ending.reward for episode in episodes] for episodes in groups]
+        return by_group, [credit.credit_from_group(*pair, algorithm) for pair in zip(nested, rewards, strict=True)]
+
+    @functools.cached_property
+    def _reference(self) -> Parallel:
+        model = LanguageModel(self._load_model().requires_grad_(False))
+        return Parallel(Policy(model), self._ranks, fsdp=self._settings.fsdp)
+
+    def _split(self, samples: list[Sample]) -> list[list[Sample]]:
+        return split_samples(
+            samples, self._settings.max_tokens_per_row, self._ranks.count, share=self.model.takes_trees
+        )
+
+    def _my_rows(self, split: list[list[Sample]]) -> list[Row]:
+        index, count = self._ranks.index, self._ranks.count
+        mine = [pack_row(samples) for samples in split[index::count]]
+        return mine + [_FILLER] * (len(split[::count]) - len(mine))
+
+    def _evaluate(self, policy: Parallel, name: str, samples: list[Sample], temperature: float) -> None:
+        """Give the samples that lack them the columns `<name>_logprobs` and, from a critic, `<name>_values`."""
+        split = self._split([sample for sample in samples if f"{name}_logprobs" not in sample.columns])
+        mine = []
+        for turn, row in enumerate(self._my_rows(split)):
+            logprobs, _, values = policy.evaluate(row, temperature)
+            if row is not _FILLER:
+                index = turn * self._ranks.count + self._ranks.index
+                mine.append((index, logprobs.cpu(), None if values is None else values.cpu()))
+        for index, logprobs, values in self._ranks.gather(mine):
+            set_column(split[index], f"{name}_logprobs", logprobs)
+            if values is not None:
+                set_column(split[index], f"{name}_values", values)
+
+    def _accumulate(self, rows: list[Row], tokens: int, temperature: float, algorithm: AlgorithmConfig) -> Counter[str]:
+        """Add up the gradient of the mean loss over `tokens`, and return the sums of the statistics."""
+        sums = Counter[str]()
+        for index, row in enumerate(rows, 1):
+            with self._policy.accumulating(last=index == len(rows)):
+                output = self._policy(row, temperature, entropy_gradient=algorithm.entropy_coef > 0)
+                if row is _FILLER:
+                    self._ranks.accelerator.backward(0 * sum(part.sum() for part in output if part is not None))
+                    continue
+                if "start_logprobs" not in row.samples[0].columns:
+                    set_column(row.samples, "start_logprobs", output.logprobs)
+                loss, statistics = row_loss(output, row, algorithm)
+                # Ranks average their gradients, and the loss wants their sum.
+                self._ranks.accelerator.backward(loss.sum() * self._ranks.count / tokens)
+                if self._deferred:
+                    self._deferred.catch_up()
+            sums.update({name: float(values.detach().sum()) for name, values in {**statistics, "loss": loss}.items()})
+            sums.update(tokens=len(loss), computed_tokens=len(row.tree.tokens))
+        if self._deferred:
+            self._deferred.deliver()
+        return sums
+
+
+def _means(sums_by_rank: list[dict[str, float]], trained_tokens: int) -> dict[str, float]:
+    total = Counter[str]()
+    for sums in sums_by_rank:
+        total.update(sums)
+    tokens, computed = total.pop("tokens", 0), total.pop("computed_tokens", 0)
+    means = {name: value / (trained_tokens if name == "loss" else tokens) for name, value in total.items()}
+    if squared := means.pop("importance_weight_squared", 0):
+        means["effective_sample_size"] = means["importance_weight"] ** 2 / squared
+    return {"computed_tokens": computed, **{name: mean for name, mean in means.items() if np.isfinite(mean)}}

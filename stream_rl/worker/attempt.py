@@ -1,0 +1,143 @@
+"""One worker's attempt at one group, streamed to `steps` as it happens."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from stream_rl.concurrency import Deadline, run_all
+from stream_rl.episodes import MAX_TRIES, Ending, EndReason, TokenStep
+from stream_rl.errors import StreamRLError
+from stream_rl.rollout.dialogue import TokenDialogue, TokenPolicy
+from stream_rl.rollout.episode import CannotReplayError, EpisodeRunner
+from stream_rl.stream import events
+from stream_rl.stream.events import Group, StepsEvent, Try
+from stream_rl.stream.stats import label_of
+from stream_rl.worker.metrics import WORKER
+from stream_rl.worker.partition import Partition
+
+_RELEASE_DEADLINE = 3.0
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """What all of a worker's attempts share."""
+
+    worker: str
+    runner: EpisodeRunner
+    policy: TokenPolicy
+    group_timeout: float
+    verify_engine: Callable[[], Awaitable[None]]
+    unsent: list[tuple[int, events.AttemptReleased]]
+    """Releases that the broker did not take, with their partitions."""
+
+
+class Attempt:
+    def __init__(self, rollout: Rollout, partition: Partition, offset: int, group: Group) -> None:
+        self.partition = partition
+        self.offset = offset
+        """Of the group in `tasks.ready`."""
+        self.group = group
+        self._rollout = rollout
+        self._history = partition.claim.histories[group.id]
+        self._deaths = len(self._history.unreleased)
+        self._deadline = Deadline(rollout.group_timeout)
+
+    @property
+    def must_run_alone(self) -> bool:
+        """On a group's last attempt, a death must be its own doing and not its neighbour's."""
+        return self._deaths == MAX_TRIES - 1 and bool(self._episodes)
+
+    @property
+    def _episodes(self) -> list[int]:
+        """Those that no earlier attempt finished."""
+        history = self._history
+        return [] if history.failed else [i for i in range(self.group.episodes) if i not in history.finished]
+
+    async def run(self) -> None:
+        """Return once the broker has acknowledged all that completes the group."""
+        if not self._episodes:
+            return
+        if self._deaths >= MAX_TRIES:
+            await self._write(events.GroupFailed(self.group.id, f"{MAX_TRIES} workers died while running it"))
+            return
+        started = events.AttemptStarted(self.group.id, self._rollout.worker, label_of(self.group))
+        starting = asyncio.create_task(self._write(started))
+        try:
+            attempt = await asyncio.shield(starting)
+            await self.partition.catch_up(attempt)
+            if not await self._in_time(attempt):
+                reason = f"it took more than rollout.group_timeout ({self._rollout.group_timeout:g} s)"
+                await self._write(events.GroupFailed(self.group.id, reason))
+        except (asyncio.CancelledError, StreamRLError):
+            await self._release(starting)
+            raise
+
+    async def _in_time(self, attempt: int) -> bool:
+        try:
+            async with self._deadline.running():
+                with WORKER.groups.running():
+                    await run_all([self._episode(attempt, episode) for episode in self._episodes])
+        except TimeoutError:
+            return False
+        return True
+
+    async def _release(self, starting: Awaitable[int]) -> None:
+        """At worst the release is never written, and this attempt counts as a death."""
+        with contextlib.suppress(TimeoutError, StreamRLError):
+            async with asyncio.timeout(_RELEASE_DEADLINE):
+                release = self.partition.number, events.AttemptReleased(self.group.id, await starting)
+                self._rollout.unsent.append(release)
+                await self._write(release[1])
+                self._rollout.unsent.remove(release)
+
+    async def _episode(self, attempt: int, episode: int) -> None:
+        for retry in range(min(self._history.retries.get(episode, 0), MAX_TRIES - 1), MAX_TRIES):
+            of = Try(attempt, episode, retry)
+            try:
+                ending, steps = await self._try(of, self._history.logged_steps(episode, retry))
+            except CannotReplayError as error:
+                logger.info("Starting episode %d of task %s again: %s.", episode, self.group.task_id, error)
+                ending, steps = await self._try(of, [])
+            if ending.reason is EndReason.SAMPLER_ERROR:
+                await self._rollout.verify_engine()  # an outage raises here, and is not held against the task
+            final = not ending.reason.worth_retrying or retry + 1 == MAX_TRIES
+            await self._write(events.EpisodeEnded(self.group.id, of, steps, ending, final))
+            if final:
+                return
+            logger.info("Retrying episode %d of task %s: %s", episode, self.group.task_id, ending.error)
+
+    async def _try(self, of: Try, logged: list[TokenStep]) -> tuple[Ending, int]:
+        """The logged steps are played again first. Once all came out the same, they are written as this try's."""
+        group, taken = self.group, 0
+
+        async def stream(step: TokenStep) -> None:
+            nonlocal taken
+            index, taken = taken, taken + 1
+            if index >= len(logged):
+                await self._write(events.StepTaken(group.id, of, index, step))
+                WORKER.count(step)
+            elif step != logged[index]:
+                raise CannotReplayError(f"step {taken} had another observation or reward than the log holds")
+            elif taken == len(logged):
+                await self._write(*(events.StepTaken(group.id, of, *pair, replayed=True) for pair in enumerate(logged)))
+
+        task, seed = msgspec.json.decode(group.task), (group.seed, of.episode, of.retry)
+        dialogue = TokenDialogue(self._rollout.policy, group.sampling, seed, priority(group), logged)
+        ending, _ = await self._rollout.runner.run(task, dialogue, stream, replaying=bool(logged))
+        if taken < len(logged):
+            raise CannotReplayError(f"it ended after {taken} of the {len(logged)} steps that the log holds")
+        return ending, taken
+
+    async def _write(self, *batch: StepsEvent) -> int:
+        with self._deadline.stopped():  # an outage is not held against the group
+            return await self.partition.write(batch)
+
+
+def priority(group: Group) -> int:
+    """The order in which the learner needs groups: a version's batch, its validation, the next batch."""
+    return 2 * group.round.version + group.round.validation

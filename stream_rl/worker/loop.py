@@ -1,0 +1,115 @@
+"""The worker: takes groups from `tasks.ready`, rolls them out, and streams every step to `steps`."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import socket
+from collections.abc import Iterator
+
+from stream_rl.broker.batching import BatchingWriter
+from stream_rl.broker.log import Log, Writer
+from stream_rl.concurrency import CallThread, in_thread, run_beside
+from stream_rl.config import Config
+from stream_rl.config.loading import require_trainable
+from stream_rl.cpu.allocator import return_freed_memory
+from stream_rl.errors import StreamRLError
+from stream_rl.inference.base import SamplerError
+from stream_rl.rollout.dialogue import TokenPolicy
+from stream_rl.rollout.episode import EpisodeRunner
+from stream_rl.run_folder import RunFolder
+from stream_rl.stream.connection import through_outages, watch_topics
+from stream_rl.stream.events import AttemptReleased
+from stream_rl.stream.topics import Topics, ensure_topics
+from stream_rl.weights.cache import WeightCache, own_folder
+from stream_rl.weights.store import BadWeightsError, StoreError, WeightStore
+from stream_rl.worker.attempt import Rollout
+from stream_rl.worker.dispatcher import Dispatcher
+from stream_rl.worker.metrics import WORKER
+from stream_rl.worker.partition import message
+from stream_rl.worker.watcher import Fetch, WeightWatcher
+
+_RETRY_DELAY = 2.0
+_MAX_BAD_LOADS = 5
+logger = logging.getLogger(__name__)
+
+
+async def run_worker(config: Config, log: Log) -> None:
+    require_trainable(config)
+    runner = await in_thread(EpisodeRunner.from_config, config)
+    policy = await in_thread(TokenPolicy.from_config, config)
+    return_freed_memory()
+    try:
+        with cached_weights(config) as fetch:
+            await policy.sampler.start()
+            await Worker(config, log, runner, policy, fetch).run()
+    finally:
+        await policy.sampler.close()
+
+
+@contextlib.contextmanager
+def cached_weights(config: Config) -> Iterator[Fetch]:
+    folder = RunFolder(config)
+    with own_folder(folder.weight_cache) as own, contextlib.closing(CallThread()) as thread:
+        yield functools.partial(thread.call, WeightCache(WeightStore(folder.weights), own / "weights").fetch)
+
+
+class Worker:
+    def __init__(self, config: Config, log: Log, runner: EpisodeRunner, policy: TokenPolicy, fetch: Fetch) -> None:
+        self._config = config
+        self._log = log
+        self._runner = runner
+        self._policy = policy
+        self._fetch = fetch
+        self._topics = Topics(config.run.name)
+        self._name = f"{socket.gethostname()}:{os.getpid()}"
+        self._unsent: list[tuple[int, AttemptReleased]] = []
+        self._bad_loads = 0
+
+    async def run(self) -> None:
+        await run_beside(through_outages(self._session), watch_topics(self._log, self._config))
+        logger.info("The run is over")
+
+    async def _session(self) -> None:
+        config, topics = self._config, self._topics
+        await ensure_topics(self._log, config)
+        async with (
+            self._log.writer() as producer,
+            contextlib.aclosing(BatchingWriter(producer)) as writer,
+            self._log.reader(topics.weights) as ledger,
+        ):
+            await writer.write([message(topics.steps, *release) for release in self._unsent])
+            self._unsent.clear()
+            watcher = WeightWatcher(ledger, topics.weights, config.train.updates, self._policy.sampler, self._fetch)
+            await watcher.catch_up()
+            logger.info("Waiting for the learner to publish a version on %s", topics.weights)
+            while not watcher.run_is_over:
+                try:
+                    await watcher.refresh(timeout=1.0)
+                    if watcher.serving is not None:
+                        self._bad_loads = 0
+                        await self._work(watcher, writer)
+                except (BadWeightsError, SamplerError, StoreError) as error:
+                    watcher.forget()
+                    await self._sit_out(error)
+
+    async def _work(self, watcher: WeightWatcher, writer: Writer) -> None:
+        """Hold partitions for as long as the engine can sample."""
+        settings, topics = self._config.rollout, self._topics
+        rollout = Rollout(self._name, self._runner, self._policy, settings.group_timeout, watcher.verify, self._unsent)
+        async with self._log.member(topics.ready, topics.worker_group) as member:
+            groups = Dispatcher(self._log, topics, member, writer, rollout, settings.concurrency)
+            await run_beside(watcher.follow(groups.serve), groups.run())
+
+    async def _sit_out(self, error: StreamRLError) -> None:
+        """An engine or a store may come back, so that is waited for. Weights that stay wrong need a person."""
+        WORKER.sits_out(str(error), bad_weights=isinstance(error, BadWeightsError))
+        self._bad_loads += isinstance(error, BadWeightsError)
+        if self._bad_loads >= _MAX_BAD_LOADS:
+            raise StreamRLError(
+                f"This worker cannot serve the run's weights: {error}. "
+                "Check that model.name, model.dtype, model.lora and weights.store match the learner's."
+            )
+        logger.warning("This worker takes no tasks until it can sample again: %s.", error)
+        await asyncio.sleep(_RETRY_DELAY)

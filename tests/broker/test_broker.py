@@ -1,0 +1,128 @@
+"""The embedded broker, secured listeners, and Faust."""
+
+import asyncio
+import functools
+import http.server
+import subprocess
+import sys
+import threading
+import uuid
+
+import psutil
+import pytest
+
+from stream_rl.broker.embedded import jars
+from stream_rl.broker.embedded.server import EmbeddedBroker
+from stream_rl.broker.kafka import KafkaLog
+from stream_rl.broker.log import Message, TopicSpec, read_all
+from stream_rl.broker.opening import open_log
+from stream_rl.config.schema import KafkaConfig
+from stream_rl.errors import InputError, StreamRLError
+from stream_rl.processes import free_port
+from stream_rl.run_folder import RunFolder
+from stream_rl.stream.events import STEPS, GroupFailed
+from tests.support import ROOT
+from tests.support.commands import alive
+from tests.support.stack import write_certificates
+
+pytestmark = pytest.mark.slow
+
+
+async def round_trip(log, value):
+    await log.create_topics([TopicSpec("t", 1, {})])
+    async with log.writer() as writer:
+        await writer.write([Message("t", value)])
+    return [record.value async for records in read_all(log, "t") for record in records]
+
+
+async def test_it_listens_on_loopback_and_keeps_its_data_and_address(tmp_path):
+    run_dir = tmp_path / "rün dir"
+    others = set(psutil.Process().children())
+    async with EmbeddedBroker(run_dir).serve() as address:
+        await round_trip(KafkaLog(address, KafkaConfig()), b"1")
+        started = set(psutil.Process().children()) - others
+        listening = [c.laddr.ip for process in started for c in process.net_connections() if c.status == "LISTEN"]
+        assert listening == ["127.0.0.1"] * 2
+        async with EmbeddedBroker(run_dir).serve(share=True) as shared:
+            assert shared == await EmbeddedBroker(run_dir).find() == address
+    assert not any(map(alive, started))
+    assert await EmbeddedBroker(run_dir).find() is None
+    async with EmbeddedBroker(run_dir).serve() as again:
+        assert again == address == (run_dir / "broker.txt").read_text().strip()
+        assert await round_trip(KafkaLog(again, KafkaConfig()), b"2") == [b"1", b"2"]
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    """An empty Maven repository on loopback, and an empty cache."""
+    (folder := tmp_path / "mirror").mkdir()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("STREAM_RL_MAVEN_MIRROR", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("STREAM_RL_CACHE", str(tmp_path / "cache"))
+        monkeypatch.delenv("STREAM_RL_KAFKA_HOME", raising=False)
+        yield folder
+        server.shutdown()
+
+
+def test_an_altered_jar_is_refused_and_not_kept(mirror, tmp_path):
+    for line in jars.PINS.read_text().splitlines():
+        (file := mirror / line.split()[1]).parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(b"altered")
+    with pytest.raises(StreamRLError, match="pinned SHA-256"):
+        jars.classpath()
+    assert not list(tmp_path.glob("cache/**/*.jar"))
+
+
+async def test_only_a_new_auto_run_falls_back_to_memory(mirror, make_config, warnings):
+    async with open_log(make_config(), "owner") as log:
+        assert log.address == "memory" and "no outside producers" in warnings()
+    RunFolder(make_config()).claim(in_memory=False)
+    for config in (make_config(), make_config("broker=embedded")):
+        with pytest.raises(jars.JarsUnavailableError, match="STREAM_RL_MAVEN_MIRROR"):
+            async with open_log(config, "owner"):
+                pass
+
+
+async def test_tls_and_sasl(tmp_path):
+    port, key_store = free_port(), write_certificates(tmp_path / "ca.pem", tmp_path)
+    login = 'org.apache.kafka.common.security.plain.PlainLoginModule required user_ada="hunter2";'
+    settings = {
+        "listeners": f"SASL_SSL://127.0.0.1:{port}",
+        "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL",
+        "sasl.enabled.mechanisms": "PLAIN",
+        "listener.name.sasl_ssl.plain.sasl.jaas.config": login,
+        "ssl.keystore.type": "PEM",
+        "ssl.keystore.location": str(key_store),
+    }
+    good = {
+        "security_protocol": "SASL_SSL",
+        "username": "ada",
+        "password": "hunter2",
+        "ca_file": str(tmp_path / "ca.pem"),
+    }
+
+    def log(**changes):
+        return KafkaLog(f"127.0.0.1:{port}", KafkaConfig(**good | changes))
+
+    async with EmbeddedBroker(tmp_path).serve(settings=settings):
+        await log().check()
+        assert await round_trip(log(), b"secret") == [b"secret"]
+        with pytest.raises(InputError, match="refused the login of 'ada'"):
+            await log(password="wrong").check()
+        with pytest.raises(InputError, match="Cannot trust Kafka"):
+            await log(ca_file=None).check()
+        with pytest.raises(StreamRLError, match="Cannot reach Kafka .* over PLAINTEXT"):
+            await log(security_protocol="PLAINTEXT", connect_timeout=2).check()
+
+
+async def test_faust_reads_our_events_into_a_table(broker):
+    log, topic = KafkaLog(broker, KafkaConfig()), f"test-{uuid.uuid4().hex[:8]}"
+    await log.create_topics([TopicSpec(topic, 1, {}), TopicSpec(f"{topic}-counts-changelog", 1, {})])
+    async with log.writer() as writer:
+        await writer.write([Message(topic, STEPS.encode(GroupFailed(group, "why"))) for group in "aab"])
+    command = [sys.executable, "-m", "tests.support.faust_app", broker, topic]
+    result = await asyncio.to_thread(subprocess.run, command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert result.stdout.strip() == "{'a': 2, 'b': 1}", result.stderr
+    assert [record async for records in read_all(log, f"{topic}-counts-changelog") for record in records]

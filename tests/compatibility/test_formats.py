@@ -1,0 +1,98 @@
+"""What is stored must stay readable. The files in golden/ are never rewritten; a new format adds new ones."""
+
+import runpy
+import shutil
+
+import msgspec
+import pytest
+import torch
+
+from stream_rl.broker.log import Record
+from stream_rl.config import load_config
+from stream_rl.errors import StreamRLError
+from stream_rl.launcher.summary import before_and_after, summarize
+from stream_rl.run_folder import RunFolder
+from stream_rl.stream import events
+from stream_rl.stream.events import Try
+from stream_rl.update.checkpoints import Checkpoints
+from tests.support import ROOT
+from tests.support import events as made
+from tests.support.batches import Experiment, random_batch, weights_of
+from tests.support.models import tiny_model
+
+GOLDEN = ROOT / "tests" / "golden"
+FILES = events.WeightFiles("run-000001-abc", {"model.safetensors": "00ff"}, [events.Delta("run-2-d", "01", "02")])
+SAMPLES = {
+    "READY": [made.group()],
+    "STEPS": [
+        events.AttemptStarted("b0-0", "host:1"),
+        *made.episode(Try(3, 1, 0), steps=1),
+        events.AttemptReleased("b0-0", 3),
+        events.GroupFailed("b0-0", "why"),
+    ],
+    "LEDGER": [
+        events.RunOpened("run", "model", 1, made.version(0)),
+        events.Updated(
+            made.version(1, FILES), [events.Outcome("b0-0", "t", "trained", "", [Try(3, 1, 0)])], {}, {"a": 1}
+        ),
+        events.Validated(1, {"pass_at_1": 0.5}),
+        events.RunEnded(1, "why"),
+    ],
+    "DEAD_LETTERS": [events.DeadLetter.of("run.tasks", Record(0, 4, b"k", b"{\xff"), "why")],
+}
+
+
+def golden_model():
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 2, "num_key_value_heads": 1}
+    return tiny_model(vocab_size=4, num_hidden_layers=1, pad_token_id=0, eos_token_id=0, **sizes)
+
+
+@pytest.mark.parametrize("topic", SAMPLES)
+def test_schema_1_events_still_decode(topic):
+    stored = msgspec.json.decode((GOLDEN / "events-1.json").read_bytes(), type=dict[str, list[bytes]])
+    assert [getattr(events, topic).decode(value) for value in stored[topic]] == SAMPLES[topic]
+
+
+def test_a_checkpoint_under_another_versions_name_is_not_restored(tmp_path, warnings):
+    folder = RunFolder(load_config(shutil.copytree(GOLDEN / "run-1", tmp_path / "run")))
+    shutil.copytree(folder.checkpoints / "000001", folder.checkpoints / "000002")
+    state = Experiment(golden_model()).trainer.state
+    assert Checkpoints(folder.checkpoints, folder.identity().id).restore(state, None) == 1
+    assert "000002 holds version 1" in warnings()
+
+
+def test_a_format_1_run_folder_and_its_checkpoint_still_open(tmp_path):
+    folder = RunFolder(load_config(shutil.copytree(GOLDEN / "run-1", tmp_path / "run")))
+    assert (summarize(folder).updates, folder.check().name) == (1, "golden")
+    assert any("After training" in line for line in before_and_after(folder))
+
+    restored, retrained = Experiment(golden_model()), Experiment(golden_model())
+    assert Checkpoints(folder.checkpoints, folder.identity().id).restore(restored.trainer.state, None) == 1
+    retrained.update(random_batch(0))
+    for experiment in (restored, retrained):
+        experiment.update(random_batch(1))
+    torch.testing.assert_close(
+        weights_of(restored.trainer.model), weights_of(retrained.trainer.model), atol=1e-5, rtol=0
+    )
+
+
+def test_unknown_fields_are_ignored():
+    newer = msgspec.to_builtins(events.GroupFailed("g", "why")) | {"added_later": 1}
+    assert events.STEPS.decode(msgspec.msgpack.encode(newer)) == events.GroupFailed("g", "why")
+
+
+@pytest.mark.parametrize("rest", [{"group": "g", "reason": "why"}, {"group": 5}])
+def test_a_newer_schema_is_refused_by_name(rest):
+    with pytest.raises(StreamRLError, match="GroupFailed event of schema 2"):
+        events.STEPS.decode(msgspec.msgpack.encode({"type": "GroupFailed", "schema": 2} | rest))
+
+
+@pytest.mark.parametrize("garbage", [None, b"", b"\x80\x04cos\nsystem\n", b"{}", b"\x91" * 100_000], ids=range(5))
+def test_garbage_is_only_a_value_error(garbage):
+    with pytest.raises(ValueError, match="not an event"):
+        events.STEPS.decode(garbage)
+
+
+def test_the_topics_folder_is_in_step_with_the_code():
+    rendered = runpy.run_path(str(ROOT / "scripts" / "export_topics.py"))["render"]()
+    assert {file.name: file.read_text() for file in (ROOT / "topics").iterdir()} == rendered

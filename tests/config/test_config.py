@@ -1,0 +1,104 @@
+import re
+
+import pytest
+
+from stream_rl.config import Config, load_config
+from stream_rl.config.loading import all_keys, dump_config
+from stream_rl.errors import InputError
+from stream_rl.rollout.blueprint import Blueprint
+from stream_rl.run_folder import RunFolder
+from tests.support import ROOT
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.udpates=3", "Unknown config key train.udpates. Did you mean train.updates?"),
+        ("rolout.workers=3", "Did you mean rollout?"),
+        ("lr=0.1", "Did you mean train.lr?"),
+        ("train.group_size=3", "Did you mean rollout.group_size?"),
+        ("train.updates=many", "Bad value for train.updates"),
+        ("train.updates=0", "Bad value for train.updates"),
+        ("train.lr=.nan", "Bad value for train.lr"),
+        ("rollout.temperature=0", "Bad value for rollout.temperature"),
+        ("rollout.group_size=1", "at least 2"),
+        ("broker=localhost", "host:port"),
+        ("run.name=a b", "topic names"),
+        ("updates", "not an override"),
+        ("data.train=???", "needs a value for data.train"),
+        ("model.name=${nowhere}", "nowhere"),
+    ],
+)
+def test_bad_input_names_its_cause(make_config, override, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        make_config(override)
+
+
+@pytest.mark.parametrize("key", ["top_p=0.9", "top_k=20"])
+def test_training_refuses_a_cut_distribution_and_evaluation_allows_it(make_config, key):
+    with pytest.raises(InputError, match="biases the ratio"):
+        make_config(f"rollout.{key}")
+    assert make_config(f"validation.{key}").validation != make_config().validation
+
+
+@pytest.mark.parametrize("content", [b"a: [1", b"- 1", b"\xff\xfe\x00", b"just text"])
+def test_a_file_that_is_no_config(tmp_path, content):
+    (tmp_path / "bad.yaml").write_bytes(content)
+    with pytest.raises(InputError):
+        load_config(tmp_path / "bad.yaml")
+
+
+def test_the_saved_config_loads_to_the_same_but_for_the_password(make_config, tmp_path):
+    prompt = r"agent.args.system_prompt='Pay \${price} in \boxed{}'"
+    saved = dump_config(make_config(prompt, "train.lr=1e-5", "kafka.password=hunter2"))
+    (tmp_path / "saved.yaml").write_text(saved)
+    assert "hunter2" not in saved
+    assert load_config(tmp_path / "saved.yaml") == make_config(prompt, "train.lr=1e-5")
+
+
+def test_a_moved_run_folder_is_its_own_run_dir(make_config, tmp_path):
+    (moved := tmp_path / "mövéd run").mkdir()
+    (moved / "config.yaml").write_text(dump_config(make_config()))
+    assert load_config(moved).run.dir == str(moved)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["agent.class=nowhere:Agent"], "No module named 'nowhere'"),
+        (["agent.class=stream_rl.ToolAgent"], "module:Name"),
+        (["env.class=absent.py:Env"], "absent.py"),
+        (["env.class=stream_rl:ToolAgent"], "not an environment"),
+        (["agent.args.tols=[calculator]"], "tols"),
+        (["agent.args.tools=[abacus]"], "no tool 'abacus'"),
+        (["env.class=stream_rl:ToolEnvironment", "env.args.reward=1"], "env.args.reward"),
+    ],
+)
+def test_bad_classes_are_refused_at_start_up(make_config, overrides, message):
+    with pytest.raises(InputError, match=message):
+        Blueprint.from_config(make_config(*overrides))
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+def test_examples_load_from_any_folder(example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    agent = Blueprint.from_config(load_config(example, ["data.train=arithmetic"])).new_agent()
+    agent.reset()
+    agent.update_from_env("Hello?", 0.0, False, {})
+    assert agent.chat_completions[-1] == {"role": "user", "content": "Hello?"}
+
+
+def test_the_reference_lists_exactly_the_keys():
+    documented = re.findall(r"^\| `([a-z_.]+)` \|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE)
+    assert documented == all_keys()
+
+
+def test_hydras_defaults_are_in_step_with_the_code():
+    assert (ROOT / "stream_rl/trainer/config/ppo_trainer.yaml").read_text().partition("\n")[2] == dump_config(Config())
+
+
+def test_a_run_cannot_gain_or_lose_its_critic(make_config):
+    RunFolder(make_config()).claim(in_memory=False)
+    assert RunFolder(make_config("algorithm.name=rloo")).check()
+    with pytest.raises(InputError, match="cannot resume with ppo"):
+        RunFolder(make_config("algorithm.name=ppo")).check()

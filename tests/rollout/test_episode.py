@@ -1,0 +1,131 @@
+import asyncio
+import threading
+
+import pytest
+
+from stream_rl import BaseEnv, Tool, ToolAgent, ToolEnvironment, math_reward_fn
+from stream_rl.episodes import EndReason
+from stream_rl.inference.base import SamplerError
+from stream_rl.rollout.blueprint import Blueprint
+from tests.support.games import LetterGame
+from tests.support.scripted import play
+
+CALL = '<tool_call>{"name": "calculator", "arguments": {"expression": "6 * 7"}}</tool_call>'
+
+
+def tools(**env_args):
+    return Blueprint(ToolAgent, ToolEnvironment, {}, {"tools": ["calculator"], "reward_fn": math_reward_fn} | env_args)
+
+
+def hang(**_):
+    threading.Event().wait()
+
+
+async def test_a_tool_episode():
+    episode, _ = await play(tools(), [CALL, r"\boxed{42}"])
+    assert [step.reward for step in episode.steps] == [0, 1]
+    assert (episode.ending.reason, episode.ending.reward, episode.ending.correct) == (EndReason.DONE, 1, True)
+
+
+@pytest.mark.parametrize(("env_args", "limits"), [({"max_steps": 2}, {}), ({}, {"max_steps": 2})])
+async def test_step_limits(env_args, limits):
+    episode, _ = await play(tools(**env_args), [CALL] * 5, **limits)
+    assert (episode.ending.reason, len(episode.steps)) == (EndReason.STEP_LIMIT, 2)
+
+
+async def test_a_reply_that_is_cut_off_is_still_graded():
+    episode, _ = await play(tools(), [r"\boxed{42} and so on"], max_response_length=12)
+    assert (episode.ending.reason, episode.ending.reward, episode.steps[0].sampled) == (EndReason.LENGTH_LIMIT, 1, 12)
+
+
+@pytest.mark.parametrize("limit", [len(CALL) + 1, len(CALL) + 30, len(CALL) + 70])
+async def test_tool_output_counts_against_the_length_limit(limit):
+    episode, sampler = await play(tools(), [CALL] * 5, max_response_length=limit)
+    assert episode.ending.reason is EndReason.LENGTH_LIMIT
+    assert len(sampler.prompts[-1]) + len(sampler.spoken[-1]) - len(sampler.prompts[0]) <= limit
+
+
+@pytest.mark.parametrize(
+    ("task", "error"),
+    [
+        ({"question": "x" * 6000}, "max_prompt_length is 5000"),
+        ({"prompt": "hi"}, "the task has no 'question' field"),
+        ({"question": "hi"}, "the task has no 'ground_truth' or 'answer' field"),
+    ],
+)
+async def test_bad_tasks(task, error):
+    episode, _ = await play(tools(), ["hi"], task=task)
+    assert episode.ending.reason is EndReason.BAD_TASK
+    assert error in episode.ending.error
+
+
+@pytest.mark.parametrize(
+    ("env_args", "reason", "error"),
+    [
+        ({"tool_map": {"calculator": lambda name: Tool(name, function=hang)}}, EndReason.ENV_TIMEOUT, "env_timeout"),
+        ({"reward_fn": hang}, EndReason.ENV_TIMEOUT, "env_timeout"),
+        ({"reward_fn": lambda **_: 1 / 0}, EndReason.ENV_ERROR, "ZeroDivisionError"),
+        ({"reward_fn": lambda **_: next(iter(()))}, EndReason.ENV_ERROR, "StopIteration"),
+        ({"reward_fn": lambda **_: float("nan")}, EndReason.ENV_ERROR, "not a finite number"),
+    ],
+)
+async def test_a_hung_or_raising_tool_or_grader_ends_the_episode_with_a_reason(env_args, reason, error):
+    episode, _ = await play(tools(**env_args), [CALL, "hi"], env_timeout=1)
+    assert (episode.ending.reason, episode.ending.reason.graded) == (reason, False)
+    assert error in episode.ending.error
+
+
+async def test_a_server_error_is_never_a_reply():
+    graded = []
+    episode, _ = await play(tools(reward_fn=lambda **given: graded.append(given)), [SamplerError("503")])
+    assert (episode.ending.reason, episode.steps, graded) == (EndReason.SAMPLER_ERROR, [], [])
+
+
+@pytest.mark.parametrize("trouble", [None, "raise", "hang"])
+async def test_close_runs_however_the_episode_ends(trouble):
+    closed = []
+
+    class Closing(LetterGame):
+        def close(self):
+            closed.append(True)
+
+        from_dict = classmethod(lambda cls, info: cls(info))
+
+    await play(Blueprint(ToolAgent, Closing), ["a", "b"], task={"question": "?", "trouble": trouble}, env_timeout=1)
+    assert closed == [True]
+
+
+async def test_async_methods_final_reward_and_the_agents_trajectory():
+    agents, given = [], []
+
+    class Remembered(ToolAgent):
+        def reset(self):
+            super().reset()
+            agents.append(self)
+
+    class Async(BaseEnv):
+        async def reset(self):
+            return "Go.", {}
+
+        async def step(self, action):
+            await asyncio.sleep(0)
+            return "On.", 0.25, action == "b", {"said": action}
+
+        def compute_final_reward(self):
+            return 2.0
+
+        @staticmethod
+        def from_dict(info):
+            given.append(info)
+            return Async()
+
+    episode, sampler = await play(
+        Blueprint(Remembered, Async, {}, {"level": 2}), ["a", "b"], task={"level": 1, "id": 7}
+    )
+    steps = agents[-1].trajectory.to_dict()["steps"]
+    assert given == [{"level": 2, "id": 7}]
+    assert episode.ending.reward == sampler.trajectory.reward == agents[-1].trajectory.reward == 2.25
+    assert [(s["reward"], s["mc_return"], s["done"], s["info"]) for s in steps] == [
+        (0.25, 2.25, False, {"said": "a"}),
+        (2.0, 2.0, True, {"said": "b"}),
+    ]

@@ -1,0 +1,83 @@
+import asyncio
+import copy
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from stream_rl.episodes import LOGPROB, TOKEN, Ending, EndReason, Episode, Sampling, TokenStep, pack
+from stream_rl.inference.base import Request
+from stream_rl.inference.local.sampler import TransformersSampler
+from tests.support.batches import Experiment, gradient_of, random_batch, reference_loss, weights_of
+from tests.support.models import tiny_model
+
+
+def with_rewards(group, rewards):
+    return [replace(e, ending=Ending(EndReason.DONE, reward)) for e, reward in zip(group, rewards, strict=True)]
+
+
+async def sampled_batch(model, temperature):
+    sampler, prompt = TransformersSampler(model, set(), 4096), [5, 6, 7]
+    await sampler.resume(0)
+    replies = await asyncio.gather(
+        *(sampler.generate(Request(prompt, 30, Sampling(temperature), [i])) for i in range(8))
+    )
+    steps = [TokenStep(0, pack(prompt, TOKEN), pack(r.tokens, TOKEN), pack(r.logprobs, LOGPROB), 0) for r in replies]
+    return [[Episode([step], Ending(EndReason.DONE, float(i % 2))) for i, step in enumerate(steps)]]
+
+
+async def test_on_policy_the_ratio_is_one_at_temperature_0_6():
+    metrics = Experiment(tiny_model()).update(await sampled_batch(tiny_model(), 0.6), 0.6).metrics
+    assert metrics["logprob_gap"] * metrics["trained_tokens"] < 1e-3  # so it holds for every single token
+    assert (metrics["importance_weight"], metrics["truncated_share"]) == (pytest.approx(1, abs=1e-5), 0)
+
+
+async def test_stale_data_moves_the_importance_weights():
+    batch, experiment = await sampled_batch(tiny_model(), 1.0), Experiment(tiny_model(), lr=0.01)
+    fresh, stale = experiment.update(batch).metrics, experiment.update(batch).metrics
+    assert fresh["truncated_share"] == 0 < stale["truncated_share"]
+    assert abs(stale["importance_weight"] - 1) > 0.01 and stale["logprob_gap"] > 0.1
+
+
+def test_a_later_minibatch_is_clipped_against_the_starting_weights():
+    first, second = (with_rewards(group, [0, 1, 0, 1]) for group in random_batch(4, groups=2))
+    experiment = Experiment(tiny_model(), lr=0.01, minibatches=2)
+    stock, between = tiny_model(), []
+    model = experiment.trainer.model.model
+    experiment.trainer.optimizer.register_step_post_hook(lambda *_: between.append(copy.deepcopy(model.state_dict())))
+    assert experiment.update([first, second]).metrics["clip_share"] > 0
+    stock.load_state_dict(between[0])
+    reference_loss(stock, [second], start_model=tiny_model()).backward()
+    torch.testing.assert_close(experiment.gradients[1], gradient_of(stock), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("max_tokens", [1, 50, 80])
+def test_the_gradient_is_the_same_for_any_split(max_tokens):
+    whole, split = Experiment(tiny_model()), Experiment(tiny_model(), max_tokens)
+    assert (
+        whole.update(random_batch(0)).metrics["computed_tokens"]
+        < split.update(random_batch(0)).metrics["computed_tokens"]
+    )
+    torch.testing.assert_close(split.gradients[0], whole.gradients[0], atol=1e-6, rtol=1e-4)
+
+
+def test_samples_without_advantage_are_not_computed():
+    flat, mixed = random_batch(5, groups=2, episodes=3)
+    flat, mixed = with_rewards(flat, [1, 1, 1]), with_rewards(mixed, [0, 0.5, 1])
+    result = Experiment(tiny_model()).update([flat, mixed, []])
+    assert result.has_signal == [False, True, False]
+    assert result.metrics["computed_tokens"] == Experiment(tiny_model()).update([mixed[::2]]).metrics["computed_tokens"]
+
+    idle = Experiment(tiny_model())
+    result = idle.update([flat])
+    assert (result.changed, result.metrics["computed_tokens"], idle.gradients) == (False, 0, [])
+
+
+def test_a_gradient_that_is_not_finite_is_refused_and_counted():
+    experiment = Experiment(model := tiny_model())
+    poison = model.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan)
+    result = experiment.update(random_batch(0))
+    assert (result.changed, result.metrics["refused_steps"]) == (False, 1)
+    assert torch.equal(weights_of(model), weights_of(tiny_model()))
+    poison.remove()
+    assert experiment.update(random_batch(0)).changed and weights_of(model).isfinite().all()

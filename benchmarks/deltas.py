@@ -17,7 +17,7 @@ from stream_rl.model.hub import fetch_model
 from stream_rl.model.loading import WEIGHTS_FILE, load_model, load_tokenizer
 from stream_rl.update.hyperparameters import Hyperparameters
 from stream_rl.update.ranks import Ranks
-from stream_rl.update.updater import Trainer
+from stream_rl.update.updater import Updater
 from stream_rl.weights.cache import WeightCache
 from stream_rl.weights.publisher import Publisher
 from stream_rl.weights.snapshot import Snapshot
@@ -28,8 +28,8 @@ MODEL, UPDATES = "HuggingFaceTB/SmolLM2-135M-Instruct", 10
 
 def main(folder: Path) -> None:
     config, files = as_config({"model": {"device": "cpu"}, "train": {"lr": 1e-6}}), fetch_model(MODEL)
-    trainer, tokenizer = (
-        Trainer(lambda: load_model(files, "float32"), config, Ranks(config.model)),
+    updater, tokenizer = (
+        Updater(lambda: load_model(files, "float32"), config, Ranks(config.model)),
         load_tokenizer(files),
     )
     store = WeightStore(str(folder / "store"))
@@ -37,7 +37,7 @@ def main(folder: Path) -> None:
 
     def episode(question: str, answer: int, reward: float) -> Episode:
         prompt, reply = tokenizer.encode(question), tokenizer.encode(f" The answer is {answer}.")
-        logprobs = trainer.score(prompt + reply)[-len(reply) :]
+        logprobs = updater.score(prompt + reply)[-len(reply) :]
         step = TokenStep(0, pack(prompt, TOKEN), pack(reply, TOKEN), pack(logprobs, LOGPROB), 0)
         return Episode([step], Ending(EndReason.DONE, reward))
 
@@ -45,8 +45,8 @@ def main(folder: Path) -> None:
     for number in range(1, UPDATES + 1):
         a, b = torch.randint(99, (2,), generator=torch.Generator().manual_seed(number)).tolist()
         group = [episode(f"What is {a} plus {b}?", a + b + error, float(not error)) for error in (0, 1, 10)]
-        trainer.update([group], 1.0, Hyperparameters(config.algorithm, config.train), number)
-        weights = trainer.state.collect("weights")
+        updater.update([group], 1.0, Hyperparameters(config.algorithm, config.train), number)
+        weights = updater.state.collect("weights")
         snapshot = Snapshot({name: weight.shape for name, weight in weights.items()}, "bfloat16")
         for name, weight in weights.items():
             snapshot.fill(name, weight)

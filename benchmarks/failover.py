@@ -31,7 +31,7 @@ class Watch:
             for record, event in STEPS.decode_all("steps", await self._reader.poll(1)):
                 if isinstance(event, AttemptStarted):
                     self._attempts[event.group] = record.offset, int(event.worker.rpartition(":")[2])
-                elif isinstance(event, StepTaken) and not event.replayed:
+                elif isinstance(event, StepTaken) and not event.copied:
                     attempt, worker = self._attempts[event.group]
                     if event.of.attempt == attempt:
                         self._working[event.group] = worker

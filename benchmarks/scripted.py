@@ -120,7 +120,7 @@ class BareRunner:
         self._sampler, self._steps = sampler, steps
         self._packed = itertools.cycle([(pack(t, TOKEN), pack(p, LOGPROB)) for t, p in sampler.replies])
 
-    async def run(self, task: Any, dialogue: Any, on_step: OnStep, *, replaying: bool) -> tuple[Ending, None]:
+    async def run(self, task: Any, dialogue: Any, on_step: OnStep, *, continuing: bool) -> tuple[Ending, None]:
         length, context = 0, pack(range(16), TOKEN)
         for _ in range(self._steps):
             step = TokenStep(length, context, *next(self._packed), self._sampler.version)

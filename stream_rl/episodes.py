@@ -40,7 +40,7 @@ class EndReason(enum.StrEnum):
     ENV_TIMEOUT = "env_timeout"
     """The environment, a tool or the grader did not return in time."""
     SAMPLER_ERROR = "sampler_error"
-    """The engine gave no reply."""
+    """The sampler gave no reply."""
     TIMEOUT = "timeout"
     """In evaluation, it passed its `trajectory_timeout`."""
 

@@ -8,7 +8,7 @@ from stream_rl.errors import TaskError
 
 @dataclass
 class Step:
-    """One model reply and its observation. The engine fills in `info`, `reward`, `done` and `mc_return`."""
+    """One model reply and its observation. The episode loop fills in `info`, `reward`, `done` and `mc_return`."""
 
     chat_completions: list[dict[str, Any]] = field(default_factory=list)
     thought: str = ""

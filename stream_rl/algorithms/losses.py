@@ -27,7 +27,7 @@ class LossInput(NamedTuple):
 
 
 class LossOutput(NamedTuple):
-    """Per token; the trainer takes the means, in one place."""
+    """Per token; the updater takes the means, in one place."""
 
     loss: Tensor
     statistics: Mapping[str, Tensor] = MappingProxyType({})

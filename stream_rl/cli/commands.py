@@ -23,9 +23,10 @@ from stream_rl.config import load_config
 from stream_rl.data.files import read_json
 from stream_rl.data.sources import encode_rows, load_tasks
 from stream_rl.engine.results import as_table
+from stream_rl.escaping import printable
 from stream_rl.insight import audit as auditing
 from stream_rl.launcher import supervisor
-from stream_rl.launcher.progress import ProgressView, printable
+from stream_rl.launcher.progress import ProgressView
 from stream_rl.launcher.summary import before_and_after, summarize
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream import producer

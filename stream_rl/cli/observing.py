@@ -21,13 +21,13 @@ from stream_rl.config.schema import LOCAL_BROKERS
 from stream_rl.data.files import read_json
 from stream_rl.episodes import EndReason
 from stream_rl.errors import InputError
+from stream_rl.escaping import printable
 from stream_rl.insight import dead_letters as letters
 from stream_rl.insight import findings, terminal
 from stream_rl.insight.episodes import EpisodeReader, Filter, LoggedEpisode, Newest
 from stream_rl.insight.report import render
 from stream_rl.insight.status import Status, read_status
 from stream_rl.insight.turns import TurnReader
-from stream_rl.launcher.progress import printable
 from stream_rl.run_folder import RunFolder
 from stream_rl.storage import write_atomically
 from stream_rl.stream.topics import Topics

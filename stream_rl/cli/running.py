@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from typing import Any, NoReturn, TypeVar
 
 from stream_rl.errors import StreamRLError
-from stream_rl.launcher.progress import printable
+from stream_rl.escaping import printable
 
 T = TypeVar("T")
 

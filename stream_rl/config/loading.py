@@ -150,10 +150,10 @@ def _check(config: Config) -> None:
         raise InputError("ppo takes its advantages from its critic. Use algorithm.advantage with algorithm.name=grpo.")
     if algorithm.loss not in ("ppo", "cispo", "gspo") and ":" not in algorithm.loss:
         raise InputError(f"algorithm.loss must be ppo, cispo, gspo or module:Name, not '{algorithm.loss}'.")
-    _check_engine(config)
+    _check_sampler(config)
 
 
-def _check_engine(config: Config) -> None:
+def _check_sampler(config: Config) -> None:
     rollout = config.rollout
     if rollout.base_url and rollout.engine == "transformers":
         raise InputError("rollout.base_url names a server, so it needs rollout.engine=vllm or openai.")

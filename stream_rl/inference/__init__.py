@@ -1,1 +1,1 @@
-"""Samplers: engines that turn token ids into token ids, behind one protocol."""
+"""Samplers, which turn token ids into token ids behind one protocol. The key `rollout.engine` picks one."""

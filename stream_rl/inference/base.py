@@ -7,7 +7,7 @@ from stream_rl.errors import StreamRLError
 
 
 class SamplerError(StreamRLError):
-    """The engine gave no reply. It is never the model's doing, and is never graded."""
+    """The sampler gave no reply. It is never the model's doing, and is never graded."""
 
 
 class Request(NamedTuple):
@@ -29,13 +29,13 @@ class Reply(NamedTuple):
 
 
 class Sampler(Protocol):
-    """An engine starts paused, and is loaded before it first resumes."""
+    """A sampler starts paused, and is loaded before it first resumes."""
 
     max_length: int
     """The most tokens that a prompt and its reply can have together."""
 
     async def start(self) -> None:
-        """Reach the engine, and refuse one that training cannot use."""
+        """Reach the sampler, and refuse one that training cannot use."""
 
     async def generate(self, request: Request) -> Reply: ...
 
@@ -45,7 +45,7 @@ class Sampler(Protocol):
     async def load(self, folder: Path | None) -> None:
         """Swap the weights while paused; None means those of `model.name`, and comes before any others.
 
-        No later request may use a prefix cached before. The engine may keep files beside the folder.
+        No later request may use a prefix cached before. The sampler may keep files beside the folder.
         """
 
     async def score(self, tokens: Sequence[int]) -> list[float]:

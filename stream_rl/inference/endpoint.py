@@ -1,4 +1,4 @@
-"""The `openai` engine: any server with OpenAI's chat completions. It gives text, so it serves evaluation only."""
+"""The `openai` sampler: any server with OpenAI's chat completions. It gives text, so it serves evaluation only."""
 
 import asyncio
 import contextlib

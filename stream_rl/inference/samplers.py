@@ -14,7 +14,7 @@ from stream_rl.model.loading import pick_device
 logger = logging.getLogger(__name__)
 
 
-def pick_engine(config: Config) -> str:
+def pick_sampler(config: Config) -> str:
     rollout = config.rollout
     if rollout.engine != "auto":
         return rollout.engine
@@ -29,5 +29,5 @@ def pick_engine(config: Config) -> str:
 
 
 def new_sampler(config: Config, folder: Path, tokenizer: Any) -> Sampler:
-    build = VllmSampler if pick_engine(config) == "vllm" else TransformersSampler.from_config
+    build = VllmSampler if pick_sampler(config) == "vllm" else TransformersSampler.from_config
     return build(config, folder, tokenizer)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import jinja2
 
 from stream_rl.config import Config
+from stream_rl.escaping import printable
 from stream_rl.insight import charts
 from stream_rl.insight.charts import Chart, Line, chart
 from stream_rl.insight.findings import Findings
 from stream_rl.insight.status import idle_share
-from stream_rl.launcher.progress import printable
 
 Row = dict[str, Any]
 _MAX_TURN_LENGTH = 6000

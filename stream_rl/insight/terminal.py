@@ -4,9 +4,9 @@ import json
 
 from rich.text import Text
 
+from stream_rl.escaping import printable
 from stream_rl.insight.episodes import Conversation
 from stream_rl.insight.status import Status
-from stream_rl.launcher.progress import printable
 from stream_rl.stream.events import DeadLetter
 
 _MARGIN = 12

@@ -1,1 +1,1 @@
-"""`stream-rl train` on one machine: it starts the broker and the services, keeps them alive and shows their progress."""
+"""`stream-rl train` on one machine: it starts the broker and the services, keeps them alive and shows progress."""

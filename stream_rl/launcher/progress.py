@@ -15,16 +15,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
 from stream_rl.config import Config
+from stream_rl.escaping import printable
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream.topics import Topics
 
 _WARNING = re.compile(r"\S+ \S+ WARNING (.*)")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Tasks and replies must not be able to drive the terminal."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 class ProgressView:

@@ -21,7 +21,7 @@ from stream_rl.update.checkpoints import Checkpoints
 from stream_rl.update.export import write_model
 from stream_rl.update.hyperparameters import Hyperparameters
 from stream_rl.update.ranks import Ranks
-from stream_rl.update.updater import Trainer, UpdateResult
+from stream_rl.update.updater import Updater, UpdateResult
 from stream_rl.weights.probe import make_probe
 from stream_rl.weights.publisher import Publisher
 from stream_rl.weights.snapshot import Snapshot
@@ -48,7 +48,7 @@ class Backend:
         self._folder = RunFolder(config)
         self._store = WeightStore(self._folder.weights)
         self._weights_file = lora.weights_file(config.model.lora)
-        self._trainer: Trainer
+        self._updater: Updater
         self._companions: dict[str, bytes] = {}
         self._version: int | None = None
         """Of the weights in memory."""
@@ -78,7 +78,7 @@ class Backend:
             if self._version and (at_most is None or self._version > at_most):
                 self._start_over()
             if not self._version:
-                self._version = self._checkpoints.restore(self._trainer.state, at_most)
+                self._version = self._checkpoints.restore(self._updater.state, at_most)
                 self._saved = self._version or None
             return_freed_memory()
             return self._version
@@ -94,7 +94,7 @@ class Backend:
             self._version, usual = number, torch.get_num_threads()
             torch.set_num_threads(threads or usual)
             try:
-                return self._trainer.update(groups, temperature, hyper, number)
+                return self._updater.update(groups, temperature, hyper, number)
             finally:
                 torch.set_num_threads(usual)
 
@@ -102,8 +102,8 @@ class Backend:
 
     async def draft(self, number: int) -> Draft:
         def draft() -> Draft:
-            probe = make_probe(self._trainer.score, self._trainer.model.vocabulary, self._ranks.dtype)
-            return Draft(number, self._trainer.state.snapshot() if number else None, probe)
+            probe = make_probe(self._updater.score, self._updater.model.vocabulary, self._ranks.dtype)
+            return Draft(number, self._updater.state.snapshot() if number else None, probe)
 
         return await self._thread.call(draft)
 
@@ -118,7 +118,7 @@ class Backend:
 
     async def checkpoint(self, number: int) -> None:
         if self._saved != number:
-            await self._thread.call(self._checkpoints.save, self._trainer.state, number, self._companions)
+            await self._thread.call(self._checkpoints.save, self._updater.state, number, self._companions)
             self._saved = number
             await self._thread.call(return_freed_memory)
 
@@ -128,10 +128,10 @@ class Backend:
 
     def _start_over(self) -> None:
         if self._version is not None:
-            del self._trainer
+            del self._updater
             gc.collect()
-        self._trainer, self._version = Trainer(_loader(self._config), self._config, self._ranks), 0
-        self._companions = lora.companion_files(self._trainer.model.model, self._config.model.name)
+        self._updater, self._version = Updater(_loader(self._config), self._config, self._ranks), 0
+        self._companions = lora.companion_files(self._updater.model.model, self._config.model.name)
 
     @property
     def _run_id(self) -> str:
@@ -151,7 +151,7 @@ class Backend:
 def follow(config: Config) -> None:
     """The whole life of a rank other than 0."""
     ranks = Ranks(config.model)
-    Trainer.follow(_loader(config), config, ranks)
+    Updater.follow(_loader(config), config, ranks)
     ranks.leave()
 
 

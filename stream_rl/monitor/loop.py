@@ -20,9 +20,10 @@ from stream_rl.concurrency import run_all
 from stream_rl.config import Config
 from stream_rl.errors import InputError, StreamRLError, describe
 from stream_rl.monitor.metrics import MonitorMetrics
+from stream_rl.monitor.tallies import TALLIES, GroupTally, Totals
 from stream_rl.stream.events import STEPS, EpisodeEnded, read_events
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.stats import STATS, TALLIES, GroupTally, Stats, Totals, key_of
+from stream_rl.stream.stats import STATS, Stats, key_of
 from stream_rl.stream.topics import Topics, ensure_topics
 from stream_rl.telemetry.server import serving
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from stream_rl.stream.stats import Sums, TaskStats, Window, means
+from stream_rl.monitor.tallies import Sums, Window, means
+from stream_rl.stream.stats import TaskStats
 from stream_rl.telemetry.server import lag_metric
 
 VERSIONS = 5

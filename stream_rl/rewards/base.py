@@ -19,7 +19,7 @@ class RewardOutput:
     """Left out, a reward of 1 or more counts as correct."""
 
     def as_info(self) -> dict[str, Any]:
-        """The part of an environment's `info` that tells the engine about this grade."""
+        """The part of an environment's `info` that tells the episode loop about this grade."""
         return {"metadata": self.metadata, "is_correct": self.is_correct}
 
 

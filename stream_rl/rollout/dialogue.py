@@ -91,7 +91,7 @@ class TokenDialogue:
             return self._room > 0
         self._policy.lengths.check_prompt(length)
         if self._room <= 0:
-            raise TaskError(f"the prompt has {length} tokens, and the engine holds {self._policy.sampler.max_length}")
+            raise TaskError(f"the prompt has {length} tokens, and the sampler holds {self._policy.sampler.max_length}")
         return True
 
     async def reply(self) -> Turn:

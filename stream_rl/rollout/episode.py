@@ -22,7 +22,7 @@ from stream_rl.rollout.guards import EpisodeFailedError, GuardedEnvironment, bla
 OnStep = Callable[[TokenStep], Awaitable[None]]
 
 
-class CannotReplayError(Exception):
+class CannotContinueError(Exception):
     """An interrupted episode cannot be brought back to where it was."""
 
 
@@ -40,15 +40,15 @@ class EpisodeRunner:
         return cls(Blueprint.from_config(config), rollout.env_timeout, rollout.max_steps, gamma=config.algorithm.gamma)
 
     async def run(
-        self, task: dict[str, Any], dialogue: Dialogue, on_step: OnStep | None = None, *, replaying: bool = False
+        self, task: dict[str, Any], dialogue: Dialogue, on_step: OnStep | None = None, *, continuing: bool = False
     ) -> tuple[Ending, Trajectory]:
         """Play one episode. Whatever the user's code or the sampler raises becomes its ending."""
         env, trajectory = GuardedEnvironment(self.env_timeout), Trajectory(task)
         try:
             async with asyncio.timeout(self.episode_timeout):
                 await env.open(self.blueprint, task)
-                if replaying and not env.replayable:
-                    raise CannotReplayError("its environment is not replayable")
+                if continuing and not env.replayable:
+                    raise CannotContinueError("its environment is not replayable")
                 ending = await self._play(env, dialogue, trajectory, on_step)
         except EpisodeFailedError as failure:
             ending = failure.ending

@@ -94,7 +94,7 @@ class StepTaken(Event, frozen=True):
     of: Try
     index: int
     step: TokenStep
-    replayed: bool = False
+    copied: bool = msgspec.field(default=False, name="replayed")
     """A copy of a step that an earlier attempt sampled."""
 
 
@@ -119,7 +119,7 @@ StepsEvent = AttemptStarted | AttemptReleased | StepTaken | EpisodeEnded | Group
 
 
 class Probe(msgspec.Struct, frozen=True):
-    """The learner's log-probability of each token after the first, for checking an engine's weights."""
+    """The learner's log-probability of each token after the first, for checking a sampler's weights."""
 
     tokens: list[int]
     logprobs: list[float]

@@ -1,30 +1,17 @@
-"""The monitor's arithmetic: events into a tally for each group, tallies into the records of `stats`. No I/O.
-
-A tally is the only thing stored, and adding an event to it twice changes nothing. So however often the log is
-delivered, and wherever a monitor died, the figures are those of one pass over it.
-"""
-
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+"""What the `stats` topic holds, and the label that lets a reader of `steps` alone tell which task a group is."""
 
 import msgspec
 
 from stream_rl.stream.events import (
-    AttemptStarted,
     Codec,
-    EpisodeEnded,
     Event,
     Group,
-    StepsEvent,
-    StepTaken,
     TaskLabel,
 )
 from stream_rl.stream.inbox import digest_of
 
 UNKNOWN_SOURCE = "unknown"
 _MAX_SOURCE_LENGTH = 64
-_LISTED_TASKS = 100
 
 
 class WindowStats(Event, frozen=True):
@@ -53,108 +40,8 @@ class TaskStats(Event, frozen=True):
     never_solved_ids: list[str]
 
 
-class Sums(msgspec.Struct, array_like=True):
-    episodes: int = 0
-    correct: int = 0
-    reward: float = 0.0
-    steps: int = 0
-    tokens: int = 0
-    tool_errors: int = 0
-
-    def add(self, other: "Sums") -> None:
-        for name in self.__struct_fields__:
-            setattr(self, name, getattr(self, name) + getattr(other, name))
-
-
-class TryTally(msgspec.Struct, array_like=True):
-    version: int
-    sums: Sums
-
-
-class GroupTally(Event, frozen=True):
-    """A row of the monitor's table."""
-
-    task: TaskLabel
-    running: dict[int, dict[str, TryTally]] = msgspec.field(default_factory=dict)
-    """For each episode that has not ended, its tries."""
-    ended: dict[int, TryTally | None] = msgspec.field(default_factory=dict)
-    """None for an episode that was not graded."""
-
-    @classmethod
-    def starting_with(cls, event: StepsEvent) -> "GroupTally":
-        label = event.task if isinstance(event, AttemptStarted) else None
-        return cls(label or TaskLabel(event.group, event.group, UNKNOWN_SOURCE, event.group.startswith("v")))
-
-    def add(self, event: StepsEvent) -> bool:
-        """Whether the event told anything new."""
-        if not isinstance(event, StepTaken | EpisodeEnded) or event.of.episode in self.ended:
-            return False
-        episode, name = event.of.episode, f"{event.of.attempt}/{event.of.retry}"
-        tally = self.running.get(episode, {}).get(name)
-        if isinstance(event, StepTaken):
-            tally = tally or TryTally(event.step.version, Sums())
-            if event.index != tally.sums.steps:  # a try's steps are written in order, so this is a repeat
-                return False
-            tally.sums.add(Sums(steps=1, tokens=event.step.sampled, tool_errors=event.step.tool_errors))
-            self.running.setdefault(episode, {})[name] = tally
-            return True
-        if event.final:
-            self.running.pop(episode, None)
-            self.ended[episode] = None
-            if tally is not None and tally.sums.steps == event.steps and event.ending.reason.graded:
-                tally.sums.add(Sums(episodes=1, correct=event.ending.correct, reward=event.ending.reward))
-                self.ended[episode] = tally
-        return event.final
-
-
 Stats = WindowStats | TaskStats
 STATS: Codec[Stats] = Codec(Stats, msgspec.json)
-TALLIES: Codec[GroupTally] = Codec(GroupTally, msgspec.json)
-
-
-class Window(NamedTuple):
-    source: str
-    version: int
-    validation: bool
-
-
-class Totals:
-    """The sums over all groups."""
-
-    def __init__(self, tallies: Iterable[GroupTally] = ()) -> None:
-        self.windows: defaultdict[Window, Sums] = defaultdict(Sums)
-        self._tasks: defaultdict[str, Sums] = defaultdict(Sums)
-        self._task_ids: dict[str, str] = {}
-        for tally in tallies:
-            for episode in tally.ended:
-                self.count(tally, episode)
-
-    def count(self, tally: GroupTally, episode: int) -> None:
-        """Call it once for each episode that has ended."""
-        if (ended := tally.ended[episode]) is None:
-            return
-        task = tally.task
-        self.windows[Window(task.source, ended.version, task.validation)].add(ended.sums)
-        if not task.validation:
-            self._tasks[task.digest].add(ended.sums)
-            self._task_ids[task.digest] = min(task.id, self._task_ids.get(task.digest, task.id))
-
-    def window_stats(self) -> list[WindowStats]:
-        return [means(window, sums) for window, sums in self.windows.items()]
-
-    def task_stats(self) -> TaskStats:
-        tried = [(sums, self._task_ids[digest]) for digest, sums in self._tasks.items() if sums.episodes > 1]
-        always = sorted((-sums.episodes, id) for sums, id in tried if sums.correct == sums.episodes)
-        never = sorted((-sums.episodes, id) for sums, id in tried if sums.correct == 0)
-        listed = ([id for _, id in tasks[:_LISTED_TASKS]] for tasks in (always, never))
-        return TaskStats(len(always), len(tried) - len(always) - len(never), len(never), *listed)
-
-
-def means(window: Window, sums: Sums) -> WindowStats:
-    count = sums.episodes
-    return WindowStats(
-        *window, count, sums.reward / count, sums.correct / count, sums.tokens / count, sums.tool_errors / sums.steps
-    )
 
 
 def key_of(stats: Stats) -> bytes:

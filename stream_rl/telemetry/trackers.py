@@ -18,7 +18,7 @@ def require_trackers(config: Config) -> None:
 
 @contextlib.contextmanager
 def tracking(config: Config, run_id: str) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Yield what takes a row. Accelerate's state must be set up, as it is once there is a Trainer."""
+    """Yield what takes a row. Accelerate's state must be set up, as it is once there is an Updater."""
     trackers: list[Any] = []
 
     def track(row: Mapping[str, Any]) -> None:

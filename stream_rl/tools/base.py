@@ -47,7 +47,7 @@ class Tool:
 
     function: Callable[..., Any] | None = None
     pure: bool = False
-    """Whether the same call gives the same output, with no effect outside. Then an episode can be replayed."""
+    """Whether the same call gives the same output, with no effect outside. It makes an environment `replayable`."""
 
     def __init__(
         self, name: str | None = None, description: str | None = None, function: Callable[..., Any] | None = None

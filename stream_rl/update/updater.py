@@ -39,7 +39,7 @@ class UpdateResult:
     threads: int = 0
 
 
-class Trainer:
+class Updater:
     """Under several ranks, use rank 0's. The others `follow` it."""
 
     def __init__(self, load_model: Callable[[], Any], config: Config, ranks: Ranks) -> None:
@@ -70,13 +70,13 @@ class Trainer:
     @classmethod
     def follow(cls, load_model: Callable[[], Any], config: Config, ranks: Ranks) -> None:
         """On any rank but 0, repeat its calls until it announces None."""
-        trainer = None
+        updater = None
         while (call := ranks.next_call()) is not None:
             if call.method == "__init__":
-                trainer = None  # the old one's memory is needed
-                trainer = cls(load_model, config, ranks)
+                updater = None  # the old one's memory is needed
+                updater = cls(load_model, config, ranks)
             else:
-                operator.attrgetter(call.method)(trainer)(*call.arguments)
+                operator.attrgetter(call.method)(updater)(*call.arguments)
 
     def score(self, tokens: Sequence[int]) -> list[float]:
         """The log-probability of each token after the first."""

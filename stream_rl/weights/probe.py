@@ -1,4 +1,4 @@
-"""A checksum proves the files; a probe proves that an engine computes with them."""
+"""A checksum proves the files; a probe proves that a sampler computes with them."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -20,6 +20,6 @@ def check_probe(probe: Probe, logprobs: Sequence[float]) -> None:
     gap = sum(abs(a - b) for a, b in zip(probe.logprobs, logprobs, strict=True)) / len(logprobs)
     if not gap <= _TOLERANCE[probe.dtype]:
         raise BadWeightsError(
-            f"the probe failed: the engine's log-probabilities are off by {gap:.3g}, "
+            f"the probe failed: the sampler's log-probabilities are off by {gap:.3g}, "
             f"and {probe.dtype} allows {_TOLERANCE[probe.dtype]}"
         )

@@ -18,7 +18,7 @@ _CHUNK = 2**26
 
 
 class BadWeightsError(StreamRLError):
-    """A version's files are missing or altered, or an engine does not reproduce its probe."""
+    """A version's files are missing or altered, or a sampler does not reproduce its probe."""
 
 
 class StoreError(StreamRLError):

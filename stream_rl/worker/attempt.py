@@ -12,7 +12,7 @@ from stream_rl.concurrency import Deadline, run_all
 from stream_rl.episodes import MAX_TRIES, Ending, EndReason, TokenStep
 from stream_rl.errors import StreamRLError
 from stream_rl.rollout.dialogue import TokenDialogue, TokenPolicy
-from stream_rl.rollout.episode import CannotReplayError, EpisodeRunner
+from stream_rl.rollout.episode import CannotContinueError, EpisodeRunner
 from stream_rl.stream import events
 from stream_rl.stream.events import Group, StepsEvent, Try
 from stream_rl.stream.stats import label_of
@@ -31,7 +31,7 @@ class Rollout:
     runner: EpisodeRunner
     policy: TokenPolicy
     group_timeout: float
-    verify_engine: Callable[[], Awaitable[None]]
+    verify_sampler: Callable[[], Awaitable[None]]
     unsent: list[tuple[int, events.AttemptReleased]]
     """Releases that the broker did not take, with their partitions."""
 
@@ -100,11 +100,11 @@ class Attempt:
             of = Try(attempt, episode, retry)
             try:
                 ending, steps = await self._try(of, self._history.logged_steps(episode, retry))
-            except CannotReplayError as error:
+            except CannotContinueError as error:
                 logger.info("Starting episode %d of task %s again: %s.", episode, self.group.task_id, error)
                 ending, steps = await self._try(of, [])
             if ending.reason is EndReason.SAMPLER_ERROR:
-                await self._rollout.verify_engine()  # an outage raises here, and is not held against the task
+                await self._rollout.verify_sampler()  # an outage raises here, and is not held against the task
             final = not ending.reason.worth_retrying or retry + 1 == MAX_TRIES
             await self._write(events.EpisodeEnded(self.group.id, of, steps, ending, final))
             if final:
@@ -122,15 +122,15 @@ class Attempt:
                 await self._write(events.StepTaken(group.id, of, index, step))
                 WORKER.count(step)
             elif step != logged[index]:
-                raise CannotReplayError(f"step {taken} had another observation or reward than the log holds")
+                raise CannotContinueError(f"step {taken} had another observation or reward than the log holds")
             elif taken == len(logged):
-                await self._write(*(events.StepTaken(group.id, of, *pair, replayed=True) for pair in enumerate(logged)))
+                await self._write(*(events.StepTaken(group.id, of, *pair, copied=True) for pair in enumerate(logged)))
 
         task, seed = msgspec.json.decode(group.task), (group.seed, of.episode, of.retry)
         dialogue = TokenDialogue(self._rollout.policy, group.sampling, seed, priority(group), logged)
-        ending, _ = await self._rollout.runner.run(task, dialogue, stream, replaying=bool(logged))
+        ending, _ = await self._rollout.runner.run(task, dialogue, stream, continuing=bool(logged))
         if taken < len(logged):
-            raise CannotReplayError(f"it ended after {taken} of the {len(logged)} steps that the log holds")
+            raise CannotContinueError(f"it ended after {taken} of the {len(logged)} steps that the log holds")
         return ending, taken
 
     async def _write(self, *batch: StepsEvent) -> int:

@@ -30,7 +30,7 @@ class Dispatcher:
         self._changed = asyncio.Event()
 
     def serve(self, version: int) -> None:
-        """The engine has reached this version."""
+        """The sampler has reached this version."""
         self._version = version
         self._changed.set()
 

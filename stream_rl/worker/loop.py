@@ -95,7 +95,7 @@ class Worker:
                     await self._sit_out(error)
 
     async def _work(self, watcher: WeightWatcher, writer: Writer) -> None:
-        """Hold partitions for as long as the engine can sample."""
+        """Hold partitions for as long as the sampler can sample."""
         settings, topics = self._config.rollout, self._topics
         rollout = Rollout(self._name, self._runner, self._policy, settings.group_timeout, watcher.verify, self._unsent)
         async with self._log.member(topics.ready, topics.worker_group) as member:
@@ -103,7 +103,7 @@ class Worker:
             await run_beside(watcher.follow(groups.serve), groups.run())
 
     async def _sit_out(self, error: StreamRLError) -> None:
-        """An engine or a store may come back, so that is waited for. Weights that stay wrong need a person."""
+        """A sampler or a store may come back, so that is waited for. Weights that stay wrong need a person."""
         WORKER.sits_out(str(error), bad_weights=isinstance(error, BadWeightsError))
         self._bad_loads += isinstance(error, BadWeightsError)
         if self._bad_loads >= _MAX_BAD_LOADS:

@@ -1,4 +1,4 @@
-"""Keeps a worker's engine on the newest version, and on none that it cannot verify."""
+"""Keeps a worker's sampler on the newest version, and on none that it cannot verify."""
 
 import asyncio
 import logging
@@ -42,7 +42,7 @@ class WeightWatcher:
             await self.refresh(timeout=1.0)
 
     async def refresh(self, timeout: float = 0.0) -> None:
-        """Read the ledger and swap to its newest version. Raise what keeps the engine from serving that."""
+        """Read the ledger and swap to its newest version. Raise what keeps the sampler from serving that."""
         if records := await self._reader.poll(timeout):
             self._ledger.feed(records)
             await self._read_to_end()  # what the client fetched ahead may be old by now
@@ -56,13 +56,13 @@ class WeightWatcher:
                     raise
 
     async def verify(self) -> None:
-        """Raise unless the engine still answers, and with the right weights."""
+        """Raise unless the sampler still answers, and with the right weights."""
         async with self._swapping:
             if self.serving is not None:
                 await self._probe(self.serving)
 
     def forget(self) -> None:
-        """Assume nothing about the engine: the next refresh loads and probes it afresh."""
+        """Assume nothing about the sampler: the next refresh loads and probes it afresh."""
         self.serving = None
 
     async def _read_to_end(self) -> None:
@@ -73,11 +73,11 @@ class WeightWatcher:
     async def _swap(self, version: Version) -> None:
         if self.serving is None or self.serving.files != version.files:
             began = time.monotonic()
-            folder = await self._fetch(version.files) if version.files else None  # the engine samples meanwhile
+            folder = await self._fetch(version.files) if version.files else None  # the sampler samples meanwhile
             await self._sampler.pause()
             self.forget()
             await self._sampler.load(folder)
-            await self._probe(version)  # a failure leaves the engine paused
+            await self._probe(version)  # a failure leaves the sampler paused
             WORKER.transferred(time.monotonic() - began)
         await self._sampler.resume(version.number)
         self.serving = version

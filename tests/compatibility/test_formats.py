@@ -56,7 +56,7 @@ def test_schema_1_events_still_decode(topic):
 def test_a_checkpoint_under_another_versions_name_is_not_restored(tmp_path, warnings):
     folder = RunFolder(load_config(shutil.copytree(GOLDEN / "run-1", tmp_path / "run")))
     shutil.copytree(folder.checkpoints / "000001", folder.checkpoints / "000002")
-    state = Experiment(golden_model()).trainer.state
+    state = Experiment(golden_model()).updater.state
     assert Checkpoints(folder.checkpoints, folder.identity().id).restore(state, None) == 1
     assert "000002 holds version 1" in warnings()
 
@@ -67,12 +67,12 @@ def test_a_format_1_run_folder_and_its_checkpoint_still_open(tmp_path):
     assert any("After training" in line for line in before_and_after(folder))
 
     restored, retrained = Experiment(golden_model()), Experiment(golden_model())
-    assert Checkpoints(folder.checkpoints, folder.identity().id).restore(restored.trainer.state, None) == 1
+    assert Checkpoints(folder.checkpoints, folder.identity().id).restore(restored.updater.state, None) == 1
     retrained.update(random_batch(0))
     for experiment in (restored, retrained):
         experiment.update(random_batch(1))
     torch.testing.assert_close(
-        weights_of(restored.trainer.model), weights_of(retrained.trainer.model), atol=1e-5, rtol=0
+        weights_of(restored.updater.model), weights_of(retrained.updater.model), atol=1e-5, rtol=0
     )
 
 

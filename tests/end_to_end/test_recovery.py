@@ -70,7 +70,7 @@ async def test_an_episode_stopped_at_step_8_of_10_goes_on_from_there_if_it_repla
     assert Counter(turns) == dict.fromkeys(sampled, 4)
     (row,) = metrics(Path(run.config.run.dir), "train")
     assert row["trained"] == 1 and row["logprob_gap"] < 1e-4  # the trained context is the sampled one
-    assert sum(event.replayed for event in await run.events(StepTaken)) == 4 * (10 - len(sampled))
+    assert sum(event.copied for event in await run.events(StepTaken)) == 4 * (10 - len(sampled))
 
 
 def test_built_in_environments_are_replayable_with_pure_tools():
@@ -106,7 +106,7 @@ async def test_on_kafka_a_worker_that_joins_or_leaves_restarts_only_the_partitio
             await logged(run, AttemptStarted, 6 + 3 + 2 + 2)
             await asyncio.sleep(1)
             assert (len(await run.events(AttemptStarted)), len(await run.events(AttemptReleased))) == (13, 7)
-    assert sum(not event.replayed for event in await run.events(StepTaken)) == 6 * 4
+    assert sum(not event.copied for event in await run.events(StepTaken)) == 6 * 4
 
 
 async def test_outages_are_ridden_out_and_never_held_against_a_task(make_config, monkeypatch, warnings):

@@ -12,8 +12,9 @@ from stream_rl.broker.log import Message
 from stream_rl.broker.offsets import Offsets
 from stream_rl.episodes import LOGPROB, TOKEN, Ending, EndReason, TokenStep, pack
 from stream_rl.monitor.metrics import MAX_SOURCES, MonitorMetrics
+from stream_rl.monitor.tallies import TALLIES, GroupTally, Sums, Totals, Window
 from stream_rl.stream.events import READY, STEPS, AttemptStarted, EpisodeEnded, Round, StepTaken, Try
-from stream_rl.stream.stats import STATS, TALLIES, GroupTally, Sums, Totals, Window, key_of, label_of
+from stream_rl.stream.stats import STATS, key_of, label_of
 from stream_rl.stream.topics import Topics, ensure_topics
 from tests.support import events as made
 from tests.support.cluster import until

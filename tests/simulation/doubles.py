@@ -7,7 +7,7 @@ import msgspec
 
 from stream_rl.episodes import Ending, EndReason
 from stream_rl.inference.base import Reply
-from stream_rl.rollout.episode import CannotReplayError
+from stream_rl.rollout.episode import CannotContinueError
 from stream_rl.stream.events import Probe, Version, WeightFiles
 from stream_rl.update.updater import UpdateResult
 from stream_rl.weights.store import BadWeightsError
@@ -125,9 +125,9 @@ class Runner:
     def __init__(self, rng):
         self.rng = rng
 
-    async def run(self, task, dialogue, on_step, *, replaying):
-        if replaying and task["kind"] == "not replayable":
-            raise CannotReplayError("its environment is not replayable")
+    async def run(self, task, dialogue, on_step, *, continuing):
+        if continuing and task["kind"] == "not replayable":
+            raise CannotContinueError("its environment is not replayable")
         messages = ["?"]
         for _ in range(task["steps"]):
             dialogue.prepare(messages)

@@ -11,7 +11,7 @@ from stream_rl.config import Config
 from stream_rl.episodes import LOGPROB, TOKEN, Ending, EndReason, Episode, TokenStep, pack
 from stream_rl.update.hyperparameters import Hyperparameters
 from stream_rl.update.ranks import Ranks
-from stream_rl.update.updater import Trainer
+from stream_rl.update.updater import Updater
 from tests.support.models import stock_logprobs
 
 
@@ -60,7 +60,7 @@ def reference_loss(model, batch, temperature=1.0, start_model=None):
 
 
 class Experiment:
-    """A trainer that keeps the gradient of each optimiser step."""
+    """An updater that keeps the gradient of each optimiser step."""
 
     def __init__(self, model, max_tokens=4096, algorithm=None, reference=None, learner=None, **train):
         values = {
@@ -70,12 +70,12 @@ class Experiment:
             "train": {"lr": 1e-3, "max_grad_norm": 1e9} | train,
         }
         self.config = msgspec.convert(values, Config)
-        self.trainer = Trainer(iter([model, reference]).__next__, self.config, Ranks(self.config.model))
+        self.updater = Updater(iter([model, reference]).__next__, self.config, Ranks(self.config.model))
         self.gradients = []
-        self.trainer.optimizer.register_step_pre_hook(lambda *_: self.gradients.append(gradient_of(model)))
+        self.updater.optimizer.register_step_pre_hook(lambda *_: self.gradients.append(gradient_of(model)))
 
     def update(self, batch, temperature=1.0, number=1):
-        return self.trainer.update(
+        return self.updater.update(
             batch, temperature, Hyperparameters(self.config.algorithm, self.config.train), number
         )
 

@@ -13,7 +13,7 @@ from stream_rl.episodes import Episode
 from stream_rl.update.checkpoints import Checkpoints
 from stream_rl.update.hyperparameters import Hyperparameters
 from stream_rl.update.ranks import Ranks
-from stream_rl.update.updater import Trainer
+from stream_rl.update.updater import Updater
 from tests.support.batches import random_batch
 from tests.support.models import tiny_model
 
@@ -44,25 +44,25 @@ def batch_of(case, seed):
     return [[replace(e, steps=[replace(s, reward=e.ending.reward) for s in e.steps]) for e in group] for group in batch]
 
 
-def update(trainer, config, case, number):
-    return trainer.update(batch_of(case, number), 1.0, Hyperparameters(config.algorithm, config.train), number)
+def update(updater, config, case, number):
+    return updater.update(batch_of(case, number), 1.0, Hyperparameters(config.algorithm, config.train), number)
 
 
 def outcome(case, ranks, folder, resume_from=None):
     """Three updates, with a checkpoint after the second. With `resume_from`, only the third."""
     config = config_of(case, ranks.device.type)
-    trainer = Trainer(tiny_model, config, ranks)
+    updater = Updater(tiny_model, config, ranks)
     if resume_from:
-        assert Checkpoints(resume_from / case, "run").restore(trainer.state, None) == 2
+        assert Checkpoints(resume_from / case, "run").restore(updater.state, None) == 2
     else:
         for number in (1, 2):
-            update(trainer, config, case, number)
-            trainer.score([1, 2, 3])  # it must leave no stale gathered weights behind
-        Checkpoints(folder / case, "run").save(trainer.state, 2, {})
-    metrics = update(trainer, config, case, 3).metrics
+            update(updater, config, case, number)
+            updater.score([1, 2, 3])  # it must leave no stale gathered weights behind
+        Checkpoints(folder / case, "run").save(updater.state, 2, {})
+    metrics = update(updater, config, case, 3).metrics
     return {
-        "weights": {name: tensor.clone() for name, tensor in trainer.state.snapshot().tensors.items()},
-        "figures": [metrics["loss"], metrics["grad_norm"], *trainer.score([1, 2, 3, 4])],
+        "weights": {name: tensor.clone() for name, tensor in updater.state.snapshot().tensors.items()},
+        "figures": [metrics["loss"], metrics["grad_norm"], *updater.score([1, 2, 3, 4])],
     }
 
 
@@ -77,5 +77,5 @@ if __name__ == "__main__":
         torch.save(results, folder / "results.pt")
     else:
         for case in CASES:
-            Trainer.follow(tiny_model, config_of(case, device), ranks)
+            Updater.follow(tiny_model, config_of(case, device), ranks)
     ranks.leave()

@@ -43,8 +43,8 @@ def test_a_later_minibatch_is_clipped_against_the_starting_weights():
     first, second = (with_rewards(group, [0, 1, 0, 1]) for group in random_batch(4, groups=2))
     experiment = Experiment(tiny_model(), lr=0.01, minibatches=2)
     stock, between = tiny_model(), []
-    model = experiment.trainer.model.model
-    experiment.trainer.optimizer.register_step_post_hook(lambda *_: between.append(copy.deepcopy(model.state_dict())))
+    model = experiment.updater.model.model
+    experiment.updater.optimizer.register_step_post_hook(lambda *_: between.append(copy.deepcopy(model.state_dict())))
     assert experiment.update([first, second]).metrics["clip_share"] > 0
     stock.load_state_dict(between[0])
     reference_loss(stock, [second], start_model=tiny_model()).backward()

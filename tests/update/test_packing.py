@@ -100,7 +100,7 @@ def test_weight_gradients_are_exact_whether_deferred_or_not(monkeypatch, threads
 def test_deferred_weight_gradients_have_the_same_bits_from_either_thread():
     helped, alone = (Experiment(tiny_model(attention_bias=True), 100) for _ in range(2))
     release = threading.Event()
-    busy = alone.trainer._deferred._helper.submit(release.wait)
+    busy = alone.updater._deferred._helper.submit(release.wait)
     try:
         for experiment in (helped, alone):
             experiment.update(random_batch(4, longest=200))

@@ -1,4 +1,4 @@
-"""The `transformers` engine: continuous batching in this process, on CPU, CUDA or MPS."""
+"""The `transformers` sampler: continuous batching in this process, on CPU, CUDA or MPS."""
 
 import asyncio
 import logging

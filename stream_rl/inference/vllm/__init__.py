@@ -1,1 +1,1 @@
-"""The `vllm` engine: a vLLM server that one worker owns."""
+"""The `vllm` sampler: a vLLM server that one worker owns."""

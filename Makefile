@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt
 
-.PHONY: install demo test test-vllm chaos simulate bench-trl lint pins
+.PHONY: install demo test test-vllm chaos simulate bench-trl lint generated pins
 
 install: .venv/installed
 
@@ -32,6 +32,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Run after changing a config key, an event, a topic or a dashboard.
+generated: .venv/installed-dev
+	$(BIN)/python scripts/export_config.py
+	$(BIN)/python scripts/export_topics.py
+	$(BIN)/python scripts/export_dashboards.py
 
 # Run after changing the dependencies in pyproject.toml. ARGS=--upgrade moves the pins forward.
 pins: $(BIN)/uv

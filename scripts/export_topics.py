@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import yaml
 
-from stream_rl.config.schema import KafkaConfig
+from stream_rl.config.deployment import KafkaConfig
 from stream_rl.data.tasks import MAX_TASK_BYTES, MAX_TASK_DEPTH, RESERVED_KEYS
 from stream_rl.stream import events, stats
 from stream_rl.stream.topics import Topics

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stream_rl.config.schema import AlgorithmConfig
+from stream_rl.config.learning import AlgorithmConfig
 
 
 class LossInput(NamedTuple):

@@ -14,7 +14,7 @@ from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment, Cons
 from stream_rl.broker.assignment import balance
 from stream_rl.broker.kafka_connection import client_options, explain_refusal, started
 from stream_rl.broker.log import MAX_RECORD_BYTES, FencedError, Message, OutageError, Record, TopicSpec
-from stream_rl.config.schema import KafkaConfig
+from stream_rl.config.deployment import KafkaConfig
 from stream_rl.errors import StreamRLError, describe
 
 _REQUEST_DEADLINE = 120.0

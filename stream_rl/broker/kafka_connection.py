@@ -10,8 +10,9 @@ from typing import Any
 from aiokafka import errors
 
 from stream_rl.broker.log import OutageError
+from stream_rl.config.deployment import KafkaConfig
 from stream_rl.config.loading import PASSWORD_VARIABLE
-from stream_rl.config.schema import LOCAL_BROKERS, Config, KafkaConfig
+from stream_rl.config.schema import LOCAL_BROKERS, Config
 from stream_rl.errors import InputError, describe
 
 _BAD_CREDENTIALS = (errors.SaslAuthenticationFailed, errors.UnsupportedSaslMechanismError)

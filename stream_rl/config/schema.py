@@ -1,158 +1,149 @@
-"""Every config key with its type and default. docs/configuration.md says what each one does."""
+"""A run's whole config, and the keys that say what is played: the model, the agent, the tasks and the sampling."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-import msgspec
-from msgspec import Meta, field
+from msgspec import field
 
-Count = Annotated[int, Meta(ge=1)]
-CountOrZero = Annotated[int, Meta(ge=0)]
-Positive = Annotated[float, Meta(gt=0, le=1e12)]
-NonNegative = Annotated[float, Meta(ge=0, le=1e12)]
-Fraction = Annotated[float, Meta(ge=0, le=1)]
+from stream_rl.config.deployment import KafkaConfig, TelemetryConfig, WeightsConfig
+from stream_rl.config.learning import AlgorithmConfig, LearnerConfig, TrainConfig
+from stream_rl.config.section import Count, CountOrZero, NonNegative, Positive, Section, Share
 
 LOCAL_BROKERS = ("auto", "embedded", "memory")
 """The values of `broker` that are no address: `train` runs these itself."""
 
 
-class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    pass
-
-
 class RunConfig(Section, frozen=True):
+    """Which run this is."""
+
     name: str = "default"
+    """The run's name, which goes in front of the names of its topics."""
     dir: str = ""
+    """The [run folder](commands.md#the-run-folder). By default it is `runs/<run.name>`."""
     seed: CountOrZero = 0
+    """It seeds the order of the tasks and the sampling. Above a staleness of 0, timing also decides which version
+    samples a step, so two runs with one seed differ."""
     code: str | None = None
-
-
-class KafkaConfig(Section, frozen=True):
-    partitions: Count = 16
-    replication_factor: Count | None = None
-    security_protocol: Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"] = "PLAINTEXT"
-    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "PLAIN"
-    username: str | None = None
-    password: str | None = None
-    ca_file: str | None = None
-    cert_file: str | None = None
-    key_file: str | None = None
-    connect_timeout: Positive = 15.0
+    """`AgentTrainer` sets this to a file in the run folder, which takes the place of `agent` and `env`."""
 
 
 class LoraConfig(Section, frozen=True):
     rank: CountOrZero = 0
+    """Above 0, only [LoRA adapters](gpus.md#lora) of this rank are trained."""
     alpha: Positive = 32.0
+    """An adapter's output is scaled by this number over the rank."""
     targets: list[str] = []
+    """The layers that get adapters, as in `[q_proj, v_proj]`. By default every linear layer but the head does."""
 
 
 class ModelConfig(Section, frozen=True):
+    """The model that is trained."""
+
     name: str = ""
+    """A chat model with safetensors weights, on the Hugging Face hub or in a folder. It must be given."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The precision of sampling, of the learner's arithmetic and of the published weights. `auto` is bfloat16 on CUDA.
+    The learner's own weights are always float32."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """Where the model runs. `auto` prefers CUDA, then MPS, then the CPU."""
     lora: LoraConfig = LoraConfig()
 
 
 class AgentConfig(Section, frozen=True):
+    """The [agent](agents.md), which turns observations into messages and replies into actions."""
+
     cls: str = field(name="class", default="stream_rl:ToolAgent")
+    """Its class, as `module:Name` or `path/to/file.py:Name`."""
     args: dict[str, Any] = {}
+    """The arguments of its constructor. Values under `tool_map` are references, written like the class."""
 
 
 class EnvConfig(Section, frozen=True):
+    """The [environment](agents.md), which answers actions and gives rewards."""
+
     cls: str = field(name="class", default="stream_rl:ToolEnvironment")
+    """Its class, as `module:Name` or `path/to/file.py:Name`."""
     args: dict[str, Any] = {}
+    """What its `from_dict` gets beside the task's fields. `reward_fn` and values under `tool_map` are references."""
 
 
 class DataConfig(Section, frozen=True):
+    """Where the [tasks](tasks.md) come from."""
+
     train: str | None = None
+    """A task file, a data set (its `train` split) or `name:split`. Without it, the run trains on what producers
+    publish to the `tasks` topic."""
     val: str | None = None
+    """The validation tasks: a file, a data set (its `test` split) or `name:split`."""
     holdout: CountOrZero = 0
+    """In place of `data.val`, take this many tasks out of `data.train`. They are the same for every seed."""
     fields: dict[str, str] = {}
+    """Task fields that are made from a file's columns, as in `{question: "{Body} {Question}"}`."""
 
 
 class RolloutConfig(Section, frozen=True):
+    """How workers play episodes."""
+
     engine: Literal["auto", "transformers", "vllm", "openai"] = "auto"
+    """What samples the replies. `openai` serves `eval` alone. `auto` is [vLLM](vllm.md) on a GPU where that is
+    installed, or when `rollout.base_url` is set."""
     base_url: str | None = None
+    """A vLLM server to use in place of starting one. For `openai` it defaults to `OPENAI_BASE_URL` and then to
+    OpenAI's own address, and the key is read from `OPENAI_API_KEY`."""
     workers: CountOrZero = 1
+    """How many workers `train` starts. With 0, you start your own."""
     group_size: Count = 8
+    """How many episodes each task gets. `grpo` and `rloo` compare them, and so need at least 2."""
     max_staleness: CountOrZero = 1
+    """How many versions old a trained token may be. 0 is synchronous training.
+    [Performance](performance.md#staleness) shows what a higher bound buys."""
     temperature: Positive = 1.0
+    """The sampling temperature. Training has no top-p or top-k, since they would bias the importance weights."""
     disable_thinking: bool = False
+    """Whether to pass `enable_thinking=False` to the chat template."""
     max_prompt_length: Count = 2048
+    """The most tokens in an episode's first prompt. A longer prompt fails its task."""
     max_response_length: Count = 2048
+    """The most tokens in an episode after its first prompt, observations included."""
     max_steps: Count | None = None
+    """The most steps in an episode. By default only the environment limits them."""
     concurrency: Count = 256
+    """A worker starts no further group while it runs this many episodes."""
     cache_tokens: Count | None = None
+    """How many tokens the KV cache of `transformers` holds, which also caps an episode's length. By default the cache
+    takes 1 GiB, or on CUDA a quarter of the free memory."""
     env_timeout: Positive = 120.0
+    """How many seconds one call into the environment may take, its tools and its grader included."""
     group_timeout: Positive = 3600.0
+    """How many seconds one attempt at a group may take. Waits for the broker do not count."""
     gpus: Count | None = None
+    """How many [GPUs](gpus.md) the workers of `train` get together. By default each gets `rollout.tensor_parallel`."""
     tensor_parallel: Count = 1
-    gpu_memory: Annotated[float, Meta(gt=0, le=1)] | None = None
+    """How many GPUs each vLLM server gets that a worker starts."""
+    gpu_memory: Share | None = None
+    """The share of a GPU's memory that this server takes. By default vLLM decides; beside the learner it is 0.3."""
     vllm_args: list[str] = []
+    """Further arguments for this server, as in `[--max-num-seqs=512]`."""
 
 
 class ValidationConfig(Section, frozen=True):
+    """How held-out tasks are played, during training and by `stream-rl eval`."""
+
     max_tasks: Count | None = None
+    """Use only the first so many tasks. By default all are used."""
     samples: Count = 1
+    """How many episodes each task gets. Pass@1 is the mean over all of them."""
     temperature: NonNegative | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    """The sampling temperature, where 0 takes the likeliest token. By default it equals `rollout.temperature`."""
+    top_p: Share = 1.0
+    """Sample only from the likeliest tokens whose probabilities add up to this."""
     top_k: CountOrZero = 0
-
-
-class AlgorithmConfig(Section, frozen=True):
-    name: Literal["grpo", "ppo", "rloo"] = "grpo"
-    advantage: str | None = None
-    loss: str = "ppo"
-    normalize_std: bool = True
-    clip: Positive = 0.2
-    clip_high: Positive | None = None
-    max_importance_weight: Annotated[float, Meta(ge=1)] = 2.0
-    kl_coef: NonNegative = 0.0
-    entropy_coef: NonNegative = 0.0
-    gamma: Fraction = 1.0
-    gae_lambda: Fraction = 1.0
-    value_coef: Positive = 0.5
-    value_clip: Positive = 0.2
-
-
-class TrainConfig(Section, frozen=True):
-    updates: Count = 100
-    groups_per_update: Count = 32
-    batch_timeout: Positive = 60.0
-    lr: NonNegative = 1e-6
-    value_lr: NonNegative = 1e-4
-    warmup_updates: CountOrZero = 0
-    weight_decay: NonNegative = 0.0
-    max_grad_norm: Positive = 1.0
-    epochs: Count = 1
-    minibatches: Count = 1
-    checkpoint_every: Count = 10
-    val_every: CountOrZero = 10
-    patience: Count = 50
-
-
-class LearnerConfig(Section, frozen=True):
-    max_tokens_per_row: Count = 4096
-    activation_checkpointing: bool | None = None
-    gpus: Count | None = None
-    fsdp: bool = False
-    accelerate_config: str | None = None
-
-
-class WeightsConfig(Section, frozen=True):
-    store: str = ""
-    full_every: Count = 10
-    cache: str = ""
-
-
-class TelemetryConfig(Section, frozen=True):
-    port: Annotated[int, Meta(ge=1, le=65535)] | None = None
-    host: str = "127.0.0.1"
-    trackers: list[Literal["tensorboard", "wandb"]] = []
+    """Sample only from so many of the likeliest tokens. 0 keeps all."""
 
 
 class Config(Section, frozen=True):
     run: RunConfig = RunConfig()
     broker: str = "auto"
+    """[Where the log lives](brokers.md): a Kafka cluster as `host:port[,…]`, or `embedded`, `memory` or `auto`."""
     kafka: KafkaConfig = KafkaConfig()
     model: ModelConfig = ModelConfig()
     agent: AgentConfig = AgentConfig()

@@ -9,7 +9,7 @@ from stream_rl.broker.log import Log
 from stream_rl.broker.opening import open_log
 from stream_rl.concurrency import in_thread, run_all, run_beside
 from stream_rl.config import Config
-from stream_rl.config.loading import require_trainable
+from stream_rl.config.checks import require_trainable
 from stream_rl.data.sources import load_run_data
 from stream_rl.errors import InputError
 from stream_rl.launcher.launch import Service, plan_services

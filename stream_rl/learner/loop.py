@@ -13,7 +13,7 @@ from stream_rl.broker.log import FencedError, Log, Message, OutageError, Writer
 from stream_rl.broker.ordered import OrderedWriter
 from stream_rl.concurrency import in_thread, run_beside, run_both
 from stream_rl.config import Config
-from stream_rl.config.loading import require_trainable
+from stream_rl.config.checks import require_trainable
 from stream_rl.data.sources import RunData, load_run_data
 from stream_rl.errors import StreamRLError
 from stream_rl.learner import reporting

@@ -16,7 +16,7 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
-from stream_rl.config.schema import TelemetryConfig
+from stream_rl.config.deployment import TelemetryConfig
 from stream_rl.errors import InputError, StreamRLError
 
 _LAST_SCRAPE_DEADLINE = 20.0

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from stream_rl.algorithms.advantages import generalized_advantages, grpo_advantages, rloo_advantages
+from stream_rl.config.learning import AlgorithmConfig
 from stream_rl.config.references import resolve
-from stream_rl.config.schema import AlgorithmConfig
 from stream_rl.errors import InputError, describe
 from stream_rl.update.samples import Sample, column, set_column
 

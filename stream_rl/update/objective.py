@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from stream_rl.algorithms.losses import LOSSES, Loss, LossInput, LossOutput, reference_kl, value_loss
+from stream_rl.config.learning import AlgorithmConfig
 from stream_rl.config.references import resolve
-from stream_rl.config.schema import AlgorithmConfig
 from stream_rl.errors import InputError, describe
 from stream_rl.update.packing import Row
 from stream_rl.update.policy import PolicyOutput

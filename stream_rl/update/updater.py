@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from stream_rl.config import Config
-from stream_rl.config.schema import AlgorithmConfig
+from stream_rl.config.learning import AlgorithmConfig
 from stream_rl.cpu.deferred_gradients import DeferredGradients
 from stream_rl.episodes import Episode
 from stream_rl.model.language_model import LanguageModel

@@ -12,7 +12,7 @@ from stream_rl.broker.batching import BatchingWriter
 from stream_rl.broker.log import Log, Writer
 from stream_rl.concurrency import CallThread, in_thread, run_beside
 from stream_rl.config import Config
-from stream_rl.config.loading import require_trainable
+from stream_rl.config.checks import require_trainable
 from stream_rl.cpu.allocator import return_freed_memory
 from stream_rl.errors import StreamRLError
 from stream_rl.inference.base import SamplerError

@@ -5,7 +5,7 @@ import torch
 
 from stream_rl.algorithms import LossInput, losses
 from stream_rl.algorithms.advantages import generalized_advantages, grpo_advantages, rloo_advantages
-from stream_rl.config.schema import AlgorithmConfig
+from stream_rl.config.learning import AlgorithmConfig
 from stream_rl.episodes import LOGPROB, TOKEN, Ending, EndReason, Episode, TokenStep, pack
 from stream_rl.errors import InputError
 from stream_rl.update.credit import credit_from_critic

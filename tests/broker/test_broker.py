@@ -16,7 +16,7 @@ from stream_rl.broker.embedded.server import EmbeddedBroker
 from stream_rl.broker.kafka import KafkaLog
 from stream_rl.broker.log import Message, TopicSpec, read_all
 from stream_rl.broker.opening import open_log
-from stream_rl.config.schema import KafkaConfig
+from stream_rl.config.deployment import KafkaConfig
 from stream_rl.errors import InputError, StreamRLError
 from stream_rl.processes import free_port
 from stream_rl.run_folder import RunFolder

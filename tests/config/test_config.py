@@ -1,9 +1,12 @@
 import re
+import runpy
 
+import hydra
 import pytest
 
 from stream_rl.config import Config, load_config
-from stream_rl.config.loading import all_keys, dump_config
+from stream_rl.config.hints import KEYS, RLLM_KEYS
+from stream_rl.config.loading import as_config, dump_config
 from stream_rl.errors import InputError
 from stream_rl.rollout.blueprint import Blueprint
 from stream_rl.run_folder import RunFolder
@@ -17,6 +20,11 @@ from tests.support import ROOT
         ("rolout.workers=3", "Did you mean rollout?"),
         ("lr=0.1", "Did you mean train.lr?"),
         ("train.group_size=3", "Did you mean rollout.group_size?"),
+        ("actor_rollout_ref.actor.optim.lr=1e-6", "actor_rollout_ref.actor.optim.lr. Use train.lr."),
+        ("rollout.max_tokens=9", "Use rollout.max_response_length"),
+        ("Train.LR=1", "Did you mean train?"),
+        ("algorithm.name=dpo", "'dpo'. The choices are: grpo, ppo, rloo."),
+        ("telemetry.trackers=[mlflow]", "The choices are: tensorboard, wandb."),
         ("train.updates=many", "Bad value for train.updates"),
         ("train.updates=0", "Bad value for train.updates"),
         ("train.lr=.nan", "Bad value for train.lr"),
@@ -89,12 +97,42 @@ def test_examples_load_from_any_folder(example, tmp_path, monkeypatch):
 
 
 def test_the_reference_lists_exactly_the_keys():
-    documented = re.findall(r"^\| `([a-z_.]+)` \|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE)
-    assert documented == all_keys()
+    tables = (ROOT / "docs" / "configuration.md").read_text().partition("## Keys")[2]
+    documented = re.findall(r"^\| `([a-z_.]+)` \|", tables, re.MULTILINE)
+    assert documented == list(KEYS)
 
 
-def test_hydras_defaults_are_in_step_with_the_code():
-    assert (ROOT / "stream_rl/trainer/config/ppo_trainer.yaml").read_text().partition("\n")[2] == dump_config(Config())
+def test_the_docs_and_hydras_defaults_are_in_step_with_the_code():
+    for file, text in runpy.run_path(str(ROOT / "scripts" / "export_config.py"))["render"]().items():
+        assert file.read_text() == text, "run `make generated`"
+    assert as_config(from_hydra()) == as_config(Config())
+
+
+def from_hydra(*overrides):
+    with hydra.initialize_config_module("stream_rl.trainer.config", version_base=None):
+        return hydra.compose("ppo_trainer", overrides)
+
+
+@pytest.mark.parametrize("key", RLLM_KEYS)
+def test_each_of_rllms_keys_gets_its_counterpart_with_and_without_hydra(key):
+    hint = RLLM_KEYS[key]
+    assert set(re.findall(r"`(\w+\.\w+)`", hint)) <= KEYS.keys()
+    for load in (lambda: as_config(None, [f"{key}=1"]), lambda: as_config(from_hydra(f"{key}=1"))):
+        with pytest.raises(InputError) as refusal:
+            load()
+        assert str(refusal.value) == f"Unknown config key {key}. {hint.replace('`', '')}"
+
+
+@pytest.mark.parametrize(
+    "key",
+    ["kafka.port", "weights.dir", "rollout.min_staleness", "validation.top_n", "critic.lr", "optimizer.lr", "name"],
+)
+def test_a_doubtful_hint_is_left_out(key):
+    with pytest.raises(
+        InputError, match=f"Unknown config key {key}. (The keys of .* are: |.*no counterpart)"
+    ) as refusal:
+        as_config(None, [f"{key}=1"])
+    assert "Did you mean" not in str(refusal.value)
 
 
 def test_a_run_cannot_gain_or_lose_its_critic(make_config):

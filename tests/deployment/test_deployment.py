@@ -16,7 +16,7 @@ import yaml
 
 from stream_rl.broker.embedded.jars import classpath
 from stream_rl.broker.kafka import KafkaLog
-from stream_rl.config.schema import KafkaConfig
+from stream_rl.config.deployment import KafkaConfig
 from stream_rl.stream.events import STEPS, StepTaken
 from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.topics import Topics

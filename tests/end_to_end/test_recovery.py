@@ -18,7 +18,7 @@ from stream_rl.broker.log import OutageError
 from stream_rl.broker.memory import _Writer
 from stream_rl.cli.running import report_stray_error
 from stream_rl.concurrency import Deadline
-from stream_rl.config.schema import KafkaConfig
+from stream_rl.config.deployment import KafkaConfig
 from stream_rl.errors import InputError, StreamRLError
 from stream_rl.learner.replay import replay
 from stream_rl.run_folder import RunFolder

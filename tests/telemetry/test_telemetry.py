@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from stream_rl.config.schema import TelemetryConfig
+from stream_rl.config.deployment import TelemetryConfig
 from stream_rl.errors import InputError, StreamRLError
 from stream_rl.processes import free_port
 from stream_rl.run_folder import RunFolder

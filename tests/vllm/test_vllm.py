@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from stream_rl import AgentExecutionEngine, ToolAgent
 from stream_rl.broker.kafka import KafkaLog
-from stream_rl.config.schema import KafkaConfig, LoraConfig
+from stream_rl.config.deployment import KafkaConfig
+from stream_rl.config.schema import LoraConfig
 from stream_rl.episodes import Sampling
 from stream_rl.errors import InputError, StreamRLError
 from stream_rl.inference.base import Request, SamplerError

@@ -1,4 +1,5 @@
-# Written by scripts/export_hydra_config.py. Hydra overrides only the keys that a file lists.
+# Written by `make generated`. Hydra overrides only the keys that a file lists.
+# So rLLM's keys are listed too: setting one gives the hint that stands here as its value.
 run:
   name: default
   dir: ''
@@ -27,6 +28,8 @@ model:
 agent:
   class: stream_rl:ToolAgent
   args: {}
+  max_steps: Use `rollout.max_steps`.
+  trajectory_timeout: Use `rollout.group_timeout`, which covers all the episodes of a task.
 env:
   class: stream_rl:ToolEnvironment
   args: {}
@@ -35,6 +38,11 @@ data:
   val: null
   holdout: 0
   fields: {}
+  train_files: Use `data.train`.
+  val_files: Use `data.val`.
+  train_batch_size: Use `train.groups_per_update`.
+  max_prompt_length: Use `rollout.max_prompt_length`.
+  max_response_length: Use `rollout.max_response_length`.
 rollout:
   engine: auto
   base_url: null
@@ -74,6 +82,8 @@ algorithm:
   gae_lambda: 1.0
   value_coef: 0.5
   value_clip: 0.2
+  adv_estimator: 'Use `algorithm.name`: `grpo` for grpo, `rloo` for loop, and `ppo` for gae.'
+  lam: Use `algorithm.gae_lambda`.
 train:
   updates: 100
   groups_per_update: 32
@@ -102,3 +112,40 @@ telemetry:
   port: null
   host: 127.0.0.1
   trackers: []
+actor_rollout_ref:
+  model:
+    path: Use `model.name`.
+  rollout:
+    n: Use `rollout.group_size`.
+    temperature: Use `rollout.temperature`.
+    top_p: Training refuses it, because cutting the distribution biases the ratio between learner and sampler. Lower `rollout.temperature` instead. Evaluation takes `validation.top_p`.
+    top_k: Training refuses it, because cutting the distribution biases the ratio between learner and sampler. Lower `rollout.temperature` instead. Evaluation takes `validation.top_k`.
+    val_kwargs:
+      n: Use `validation.samples`.
+      temperature: Use `validation.temperature`.
+      top_p: Use `validation.top_p`.
+  actor:
+    optim:
+      lr: Use `train.lr`.
+      lr_warmup_steps: Use `train.warmup_updates`.
+    ppo_mini_batch_size: Use `train.minibatches`, which is their number and not their size.
+    ppo_epochs: Use `train.epochs`.
+    grad_clip: Use `train.max_grad_norm`.
+    ppo_max_token_len_per_gpu: Use `learner.max_tokens_per_row`.
+    clip_ratio_low: Use `algorithm.clip`.
+    clip_ratio_high: Use `algorithm.clip_high`.
+    use_kl_loss: Use `algorithm.kl_coef`, which turns the term on when it is above 0.
+    kl_loss_coef: Use `algorithm.kl_coef`.
+    entropy_coeff: Use `algorithm.entropy_coef`.
+    loss_agg_mode: 'Leave it out: the loss is always the mean over tokens.'
+critic:
+  optim:
+    lr: Use `train.value_lr`. The critic is a head on the policy.
+  cliprange_value: Use `algorithm.value_clip`.
+trainer:
+  total_training_steps: Use `train.updates`.
+  total_epochs: Use `train.updates`, which counts batches and not passes over the data.
+  save_freq: Use `train.checkpoint_every`.
+  test_freq: Use `train.val_every`.
+  experiment_name: Use `run.name`.
+  default_local_dir: Use `run.dir`.

@@ -1,0 +1,48 @@
+"""Values that are wrong only together, or that a type cannot describe."""
+
+import re
+
+from stream_rl.config.schema import LOCAL_BROKERS, Config
+from stream_rl.errors import InputError
+
+_ADDRESS = re.compile(r"(\[[0-9a-fA-F:]+\]|[\w.-]+):(\d{1,5})")
+
+
+def require_trainable(config: Config) -> None:
+    if config.rollout.engine == "openai":
+        raise InputError(
+            "rollout.engine=openai is for `stream-rl eval`. Training needs the ids of the sampled tokens and must "
+            "swap the weights, and a chat endpoint offers neither."
+        )
+
+
+def check(config: Config) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}", config.run.name):
+        raise InputError("run.name becomes part of topic names: use letters, digits, '.', '_' and '-'.")
+    if config.broker not in LOCAL_BROKERS:
+        for address in config.broker.split(","):
+            match = _ADDRESS.fullmatch(address.strip())
+            if not match or int(match[2]) > 65535:
+                raise InputError(f"broker must be host:port, embedded, memory or auto, not '{address}'.")
+    if config.data.holdout and (config.data.val or not config.data.train):
+        raise InputError("data.holdout splits validation tasks off data.train: set that, and not data.val.")
+    algorithm = config.algorithm
+    if algorithm.name != "ppo" and not algorithm.advantage and config.rollout.group_size < 2:
+        raise InputError(f"{algorithm.name} compares a group's episodes, so rollout.group_size must be at least 2.")
+    if algorithm.name == "ppo" and algorithm.advantage:
+        raise InputError("ppo takes its advantages from its critic. Use algorithm.advantage with algorithm.name=grpo.")
+    if algorithm.loss not in ("ppo", "cispo", "gspo") and ":" not in algorithm.loss:
+        raise InputError(f"algorithm.loss must be ppo, cispo, gspo or module:Name, not '{algorithm.loss}'.")
+    _check_sampler(config)
+
+
+def _check_sampler(config: Config) -> None:
+    rollout = config.rollout
+    if rollout.base_url and rollout.engine == "transformers":
+        raise InputError("rollout.base_url names a server, so it needs rollout.engine=vllm or openai.")
+    if rollout.base_url and not rollout.base_url.startswith(("http://", "https://")):
+        raise InputError(f"base_url must start with http:// or https://, and is {rollout.base_url}")
+    for_own_server = {"vllm_args": rollout.vllm_args, "tensor_parallel": rollout.tensor_parallel > 1}
+    for key, given in (for_own_server | {"gpu_memory": rollout.gpu_memory}).items():
+        if given and (rollout.base_url or rollout.engine == "transformers"):
+            raise InputError(f"rollout.{key} is for a vLLM server that the worker starts, and this one starts none.")

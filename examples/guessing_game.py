@@ -4,7 +4,7 @@ import random
 import re
 from typing import Any
 
-from stream_rl import Action, BaseAgent, BaseEnv, Step, Trajectory
+from stream_rl import BaseEnv, ChatAgent
 
 
 class GuessingGame(BaseEnv):
@@ -28,24 +28,6 @@ class GuessingGame(BaseEnv):
         return GuessingGame(random.Random(info["seed"]).randint(1, 9), info["turns"])
 
 
-class Guesser(BaseAgent):
-    def reset(self) -> None:
-        self._messages: list[dict[str, Any]] = []
-        self._trajectory = Trajectory()
-
-    def update_from_env(self, observation: str, reward: float, done: bool, info: dict[str, Any], **kwargs: Any) -> None:
-        self._messages.append({"role": "user", "content": observation})
-
-    def update_from_model(self, response: str, **kwargs: Any) -> Action:
-        self._messages.append({"role": "assistant", "content": response})
-        guess = int(digit[0]) if (digit := re.search("[1-9]", response)) else None
-        self._trajectory.steps.append(Step(list(self._messages), action=guess, model_response=response))
-        return Action(guess)
-
-    @property
-    def chat_completions(self) -> list[dict[str, Any]]:
-        return self._messages
-
-    @property
-    def trajectory(self) -> Trajectory:
-        return self._trajectory
+class Guesser(ChatAgent):
+    def action_for(self, response: str) -> int | None:
+        return int(digit[0]) if (digit := re.search("[1-9]", response)) else None

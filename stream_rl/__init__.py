@@ -1,6 +1,6 @@
 """Reinforcement learning for LLM agents, with Apache Kafka as the system of record."""
 
-from stream_rl.agents import SEARCH_SYSTEM_PROMPT, Action, BaseAgent, MathAgent, Step, ToolAgent, Trajectory
+from stream_rl.agents import SEARCH_SYSTEM_PROMPT, Action, BaseAgent, ChatAgent, MathAgent, Step, ToolAgent, Trajectory
 from stream_rl.config import Config, load_config
 from stream_rl.data import Dataset, DatasetRegistry
 from stream_rl.engine import AgentExecutionEngine, compute_pass_at_k, save_trajectories
@@ -25,6 +25,7 @@ __all__ = [
     "AgentTrainer",
     "BaseAgent",
     "BaseEnv",
+    "ChatAgent",
     "Config",
     "Dataset",
     "DatasetRegistry",

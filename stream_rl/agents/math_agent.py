@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stream_rl.agents.base import Action, Step, question_of
@@ -18,25 +18,24 @@ class MathAgent(ChatAgent):
         self.accumulate_thinking = accumulate_thinking
         self.reset()
 
-    def update_from_env(self, observation: Any, reward: float, done: bool, info: dict[str, Any], **kwargs: Any) -> None:
-        self._observation = observation
-        if done:
-            return
+    def message_for(self, observation: Any) -> str:
         if not self.messages:
-            content = f"{question_of(observation)}\n\n{_INSTRUCTION}"
-        elif observation and not isinstance(observation, Mapping):  # feedback in words
-            content = f"{observation}\n\n{_REVIEW}"
-        else:
-            content = _REVIEW
-        self.messages.append({"role": "user", "content": content})
+            return f"{question_of(observation)}\n\n{_INSTRUCTION}"
+        if observation and not isinstance(observation, Mapping):  # feedback in words
+            return f"{observation}\n\n{_REVIEW}"
+        return _REVIEW
 
     def update_from_model(self, response: str, **kwargs: Any) -> Action:
+        action = self.action_for(response)
         seen, reply = self.chat_completions, {"role": "assistant", "content": response}
         thought, end_of_thought, answer = response.rpartition("</think>")
         self._trajectory.steps.append(
-            Step([*seen, reply], thought + end_of_thought, response, self._observation, response)
+            Step([*seen, reply], thought + end_of_thought, action, self._observation, response)
         )
         self.messages.append(
             reply if self.accumulate_thinking or not end_of_thought else reply | {"content": answer.lstrip()}
         )
-        return Action(response)
+        return Action(action)
+
+    def _opening_messages(self) -> Sequence[Mapping[str, str]]:
+        return ()

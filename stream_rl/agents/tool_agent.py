@@ -1,7 +1,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stream_rl.agents.base import Action, Step, question_of
 from stream_rl.agents.chat_agent import ChatAgent
 from stream_rl.tools.parsers import get_tool_parser
 from stream_rl.tools.toolbox import Toolbox, ToolMap
@@ -38,26 +37,14 @@ class ToolAgent(ChatAgent):
         self._opening = [{"role": "system", "content": system_prompt}, *examples]
         self.reset()
 
-    def reset(self) -> None:
-        super().reset()
-        self.messages += [dict(message) for message in self._opening]
+    def action_for(self, response: str) -> Any:
+        return self.tool_parser.parse(response) or response
 
-    def update_from_env(self, observation: Any, reward: float, done: bool, info: dict[str, Any], **kwargs: Any) -> None:
-        self._observation = observation
-        if done:
-            return
+    def _opening_messages(self) -> Sequence[Mapping[str, str]]:
+        return self._opening
+
+    def _messages_for(self, observation: Any) -> list[dict[str, Any]]:
         if self._trajectory.steps and isinstance(observation, Mapping) and "tool_outputs" in observation:
-            self.messages += [
-                {"role": "tool", "content": output, "tool_call_id": call_id}
-                for call_id, output in observation["tool_outputs"].items()
-            ]
-        else:
-            self.messages.append({"role": "user", "content": question_of(observation)})
-
-    def update_from_model(self, response: str, **kwargs: Any) -> Action:
-        self.messages.append({"role": "assistant", "content": response})
-        action = self.tool_parser.parse(response) or response
-        self._trajectory.steps.append(
-            Step(list(self.messages), action=action, observation=self._observation, model_response=response)
-        )
-        return Action(action)
+            outputs = observation["tool_outputs"].items()
+            return [{"role": "tool", "content": output, "tool_call_id": call_id} for call_id, output in outputs]
+        return super()._messages_for(observation)

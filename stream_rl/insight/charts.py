@@ -1,11 +1,14 @@
-"""The geometry of the report's line charts. The template draws it as SVG."""
+"""The report's line charts, as SVG that needs no script and no other file. The page's own style colours them."""
 
+import decimal
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
+from xml.etree import ElementTree
 
-WIDTH, HEIGHT = 360, 170
-_LEFT, _RIGHT, _TOP, _BOTTOM = 46, 12, 10, 22
+import leather
+
+WIDTH, HEIGHT = 360, 190
 _MAX_POINTS = 300
 
 Point = tuple[float, float]
@@ -16,18 +19,11 @@ class Line(NamedTuple):
     points: Sequence[Point]
 
 
-class Tick(NamedTuple):
-    position: float
-    label: str
-
-
 class Chart(NamedTuple):
     title: str
     note: str
-    lines: list[Line]
-    """In pixels."""
-    x_ticks: list[Tick]
-    y_ticks: list[Tick]
+    drawing: str
+    """An SVG group of WIDTH by HEIGHT."""
 
 
 def chart(title: str, note: str, lines: Sequence[Line], updates: int) -> Chart | None:
@@ -35,31 +31,22 @@ def chart(title: str, note: str, lines: Sequence[Line], updates: int) -> Chart |
     lines = [Line(line.name, _thinned(line.points)) for line in lines if line.points]
     if not lines:
         return None
-    values = [y for line in lines for _, y in line.points]
-    last, ys = max(1, updates), _round_steps(min(0, *values), max(0, *values))
-
-    def place(x: float, y: float) -> Point:
-        across, up = x / last, (y - ys[0]) / (ys[-1] - ys[0])
-        return round(_LEFT + across * (WIDTH - _LEFT - _RIGHT), 1), round(
-            _TOP + (1 - up) * (HEIGHT - _TOP - _BOTTOM), 1
-        )
-
-    return Chart(
-        title,
-        note,
-        [Line(line.name, [place(*point) for point in line.points]) for line in lines],
-        [Tick(place(x, 0)[0], f"{x:.0f}") for x in _round_steps(0, max(last, 4)) if x <= last],
-        [Tick(place(0, y)[1], f"{y:.6g}") for y in ys],
-    )
-
-
-def _round_steps(low: float, high: float) -> list[float]:
-    """A few multiples of 1, 2 or 5 times a power of ten that span the range."""
-    high = high if high - low > 1e-12 else low + 1
-    rough = high / 5 - low / 5
-    power = 10.0 ** math.floor(math.log10(rough))
-    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-    return [index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
+    # leather works in decimals, which limits the size of a value. So it gets each in a unit that suits the largest.
+    largest = max(abs(y) for line in lines for _, y in line.points)
+    unit = 10.0 ** math.floor(math.log10(largest)) if largest > 1e-12 else 1.0
+    scaled = [Line(line.name, [(x, round(y / unit, 4)) for x, y in line.points]) for line in lines]
+    values, last = [0.0, *(y for line in scaled for _, y in line.points)], max(1, updates)
+    with decimal.localcontext(prec=12):  # each coordinate is written with this many digits
+        drawing = leather.Chart()
+        drawing.add_x_scale(0, last)
+        drawing.add_y_scale(decimal.Decimal(str(min(values))), decimal.Decimal(str(max(values))))
+        drawing.add_x_axis(range(0, last + 1, math.ceil(last / 6)))
+        drawing.add_y_axis(tick_formatter=lambda value, *_: f"{float(value) * unit:.6g}")
+        for index, (name, points) in enumerate(scaled):
+            exact = [tuple(decimal.Decimal(str(value)) for value in point) for point in points]
+            # A line's ends are round, so even a single point shows, as a line to itself.
+            drawing.add_line([*exact, exact[-1]], name=name, stroke_color=f"var(--line{index})")
+        return Chart(title, note, ElementTree.tostring(drawing.to_svg_group(WIDTH, HEIGHT), encoding="unicode"))
 
 
 def _thinned(points: Sequence[Point]) -> list[Point]:

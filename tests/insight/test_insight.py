@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 from collections import Counter
+from xml.etree import ElementTree
 
 import msgspec
 import pytest
@@ -194,9 +195,11 @@ def test_a_model_without_tokenizer_json_is_named(make_config, tmp_path):
 def test_a_chart_stays_in_its_frame(values, repeats):
     points = list(enumerate(values * repeats, 1))
     chart = charts.chart("", "", [charts.Line("", points)], len(points))
-    (line,) = chart.lines
-    assert len(line.points) <= 300 and 2 <= len(chart.y_ticks) <= 8
-    assert all(0 < x < charts.WIDTH and 0 < y < charts.HEIGHT for x, y in line.points)
+    drawing = ElementTree.fromstring(chart.drawing)
+    (path,) = drawing.iter("path")
+    drawn = {(float(x), float(y)) for x, y in re.findall(r"[ML] (\S+) (\S+)", path.get("d"))}
+    assert 1 <= len(drawn) <= 300 and 2 <= len(drawing.findall(".//g[@class='axis left']/g")) <= 10
+    assert all(0 <= x < charts.WIDTH and 0 <= y < charts.HEIGHT for x, y in drawn)
 
 
 BATCH, NEXT, VALIDATION = Round(1), Round(2), Round(1, True)

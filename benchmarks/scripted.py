@@ -20,8 +20,7 @@ from typing import Any, TypeVar
 import numpy as np
 import psutil
 
-from stream_rl import Action, BaseEnv
-from stream_rl.agents.chat_agent import ChatAgent
+from stream_rl import BaseEnv, ChatAgent
 from stream_rl.broker.embedded.server import EmbeddedBroker
 from stream_rl.broker.log import Log
 from stream_rl.broker.opening import open_log
@@ -86,15 +85,6 @@ class Chat:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return "".join(map(chr, tokens))
-
-
-class Agent(ChatAgent):
-    def update_from_env(self, observation: str, *_: Any) -> None:
-        self.messages.append({"role": "user", "content": observation})
-
-    def update_from_model(self, response: str) -> Action:
-        self.messages.append({"role": "assistant", "content": response})
-        return Action(response)
 
 
 class Environment(BaseEnv):
@@ -164,7 +154,7 @@ async def serve(role: str, config: Config) -> None:
     async with open_log(config, "service") as log:
         if role == "worker":
             sampler = Sampler(shape["tokens"], shape.get("wait", 0))
-            runner = EpisodeRunner(Blueprint(Agent, Environment, env_args=shape), config.rollout.env_timeout)
+            runner = EpisodeRunner(Blueprint(ChatAgent, Environment, env_args=shape), config.rollout.env_timeout)
             policy = TokenPolicy(sampler, Chat(), Lengths(10**9, 10**9))
             await Worker(
                 config, log, BareRunner(sampler, shape["steps"]) if shape.get("bare") else runner, policy, None

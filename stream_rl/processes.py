@@ -49,7 +49,7 @@ class Child:
         return self._process.poll()
 
     def last_output(self) -> list[str]:
-        """The last lines that this process logged."""
+        """The last lines that this process logged, for quoting in a message."""
         with self.log.open("rb") as file:
             file.seek(max(self._log_start, self.log.stat().st_size - 2**16))
             return file.read().decode(errors="replace").strip().split("\n")

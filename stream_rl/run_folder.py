@@ -38,6 +38,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.status = self.path / "status.txt"
         self.logs = self.path / "logs"
+        self.kafka = self.path / "kafka"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.weights = config.weights.store or str(self.path / "weights")
@@ -63,6 +64,18 @@ class RunFolder:
         if identity.format > FORMAT:
             raise InputError(f"{self.path} has run folder format {identity.format}. Upgrade stream-rl.")
         return identity
+
+    def require_run(self) -> None:
+        """For commands that only look at a run. One to which tasks were published exists before it has started."""
+        if self.identity() is None and not self.kafka.is_dir():
+            raise InputError(f"There is no run in {self.path}.")
+
+    @property
+    def run_id(self) -> str:
+        """The id of a run that has started."""
+        identity = self.identity()
+        assert identity is not None
+        return identity.id
 
     def check(self) -> RunIdentity | None:
         """Refuse a config that does not continue the run in this folder."""

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import msgspec
@@ -12,12 +13,12 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment, ConsumerProtocolMemberMetadata
 
 from stream_rl.broker.assignment import balance
-from stream_rl.broker.kafka_connection import client_options, explain_refusal, started
-from stream_rl.broker.log import MAX_RECORD_BYTES, FencedError, Message, OutageError, Record, TopicSpec
+from stream_rl.broker.kafka_connection import REQUEST_DEADLINE, Connection
+from stream_rl.broker.log import MAX_RECORD_BYTES, Message, OutageError, Record, TopicSpec
+from stream_rl.broker.offsets import Offsets
 from stream_rl.config.deployment import KafkaConfig
-from stream_rl.errors import StreamRLError, describe
+from stream_rl.errors import StreamRLError
 
-_REQUEST_DEADLINE = 120.0
 _CONSUMER_OPTIONS = {
     "enable_auto_commit": False,
     "auto_offset_reset": "none",  # a missing offset means lost data, which a reset would hide
@@ -25,41 +26,25 @@ _CONSUMER_OPTIONS = {
     "fetch_max_wait_ms": 200,
 }
 _MEMBER_OPTIONS = {"session_timeout_ms": 8000, "heartbeat_interval_ms": 500}
-_LASTING = (
-    errors.TopicAuthorizationFailedError,
-    errors.GroupAuthorizationFailedError,
-    errors.ClusterAuthorizationFailedError,
-    errors.TransactionalIdAuthorizationFailed,
-    errors.MessageSizeTooLargeError,
-    errors.RecordTooLargeError,
-    errors.UnsupportedCodecError,
-    errors.InvalidSessionTimeoutError,
-    errors.InconsistentGroupProtocolError,
-)
 _REBALANCED = (errors.CommitFailedError, errors.IllegalStateError)
 
 
 class KafkaLog:
     def __init__(self, address: str, config: KafkaConfig) -> None:
         self.address = address
-        self._config = config
-        self._options = client_options(address, config)
+        self.connection = Connection(address, config)
 
     async def check(self) -> None:
-        """Fail with the cause unless the broker answers within `kafka.connect_timeout`."""
-        await explain_refusal(self.address, self._config, self._partition_counts)
+        await self.connection.check()
 
     async def partition_counts(self) -> dict[str, int]:
-        async with _request(self.address):
-            return await self._partition_counts()
-
-    async def _partition_counts(self) -> dict[str, int]:
-        async with started(AIOKafkaAdminClient(**self._options)) as admin:
+        async with self._admin() as admin, self.connection.request():
             return {topic["topic"]: len(topic["partitions"]) for topic in await admin.describe_topics()}
 
     async def create_topics(self, specs: Sequence[TopicSpec]) -> None:
-        async with _request(self.address), started(AIOKafkaAdminClient(**self._options)) as admin:
-            replicas = self._config.replication_factor or min(3, len((await admin.describe_cluster())["brokers"]))
+        async with self._admin() as admin, self.connection.request():
+            brokers = len((await admin.describe_cluster())["brokers"])
+            replicas = self.connection.config.replication_factor or min(3, brokers)
             topics = [NewTopic(s.name, s.partitions, replicas, topic_configs=dict(s.settings)) for s in specs]
             for name, code, *detail in (await admin.create_topics(topics)).topic_errors:
                 if code not in (errors.NoError.errno, errors.TopicAlreadyExistsError.errno):
@@ -71,59 +56,63 @@ class KafkaLog:
     @contextlib.asynccontextmanager
     async def writer(self, transactional_id: str | None = None) -> AsyncIterator["_Writer"]:
         producer = AIOKafkaProducer(
-            **self._options,
+            **self.connection.options,
             enable_idempotence=True,
             transactional_id=transactional_id,
             max_request_size=MAX_RECORD_BYTES,
             max_batch_size=2**18,
             compression_type="snappy",  # the client's lz4 is the slow, thorough kind
         )
-        async with contextlib.AsyncExitStack() as stack:
-            async with _request(self.address):
-                await stack.enter_async_context(started(producer))
-            yield _Writer(producer, self.address, transactional=transactional_id is not None)
+        async with self.connection.using(producer):
+            yield _Writer(producer, self.connection, transactional=transactional_id is not None)
 
     @contextlib.asynccontextmanager
     async def reader(self, topic: str, start: Mapping[int, int] | None = None) -> AsyncIterator["_Consumer"]:
-        consumer = AIOKafkaConsumer(**self._options, **_CONSUMER_OPTIONS)
         if start is None:
             counts = await self.partition_counts()
             if topic not in counts:
                 raise StreamRLError(f"Kafka at {self.address} has no topic {topic}.")
             start = dict.fromkeys(range(counts[topic]), 0)
-        async with contextlib.AsyncExitStack() as stack:
-            async with _request(self.address):
-                await stack.enter_async_context(started(consumer))
-                consumer.assign([TopicPartition(topic, partition) for partition in start])
-                for partition, offset in start.items():
-                    consumer.seek(TopicPartition(topic, partition), offset)
-            yield _Consumer(consumer, topic, self.address)
+        async with self.connection.using(self._consumer()) as consumer:
+            consumer.assign([TopicPartition(topic, partition) for partition in start])
+            for partition, offset in start.items():
+                consumer.seek(TopicPartition(topic, partition), offset)
+            yield _Consumer(consumer, topic, self.connection)
 
     @contextlib.asynccontextmanager
     async def member(self, topic: str, group: str) -> AsyncIterator["_Member"]:
-        assignor = _StickyAssignor(topic)
-        options = self._options | _CONSUMER_OPTIONS | _MEMBER_OPTIONS
-        consumer = AIOKafkaConsumer(**options, group_id=group, partition_assignment_strategy=[assignor])
-        member = _Member(consumer, topic, self.address)
+        assignors = [_StickyAssignor(topic)]
+        consumer = self._consumer(**_MEMBER_OPTIONS, group_id=group, partition_assignment_strategy=assignors)
+        member = _Member(consumer, topic, self.connection)
         consumer.subscribe([topic], listener=member)
-        async with contextlib.AsyncExitStack() as stack:
-            async with _request(self.address):
-                await stack.enter_async_context(started(consumer))
+        async with self.connection.using(consumer):
             yield member
+
+    @contextlib.asynccontextmanager
+    async def offsets(self) -> AsyncIterator[Offsets]:
+        everything = self._consumer(isolation_level="read_uncommitted")
+        async with self.connection.using(everything) as consumer, self._admin() as admin:
+            yield Offsets(self.connection, admin, consumer)
+
+    def _admin(self) -> AbstractAsyncContextManager[AIOKafkaAdminClient]:
+        return self.connection.using(AIOKafkaAdminClient(**self.connection.options))
+
+    def _consumer(self, **options: Any) -> AIOKafkaConsumer:
+        return AIOKafkaConsumer(**self.connection.options | _CONSUMER_OPTIONS | options)
 
 
 class _Writer:
-    def __init__(self, producer: AIOKafkaProducer, address: str, *, transactional: bool) -> None:
+    def __init__(self, producer: AIOKafkaProducer, connection: Connection, *, transactional: bool) -> None:
         self._producer = producer
-        self._address = address
+        self._connection = connection
         self._transactional = transactional
 
     async def write(self, messages: Sequence[Message]) -> list[int]:
         if not self._transactional:
-            async with _request(self._address):
+            async with self._connection.request():
                 return await self._send(messages)
         # No abort on failure: the writer is given up, and its successor's first act aborts the transaction.
-        async with _request(self._address):
+        async with self._connection.request():
             await self._producer.begin_transaction()
             offsets = await self._send(messages)
             await self._producer.commit_transaction()
@@ -155,18 +144,18 @@ class _Writer:
 
 
 class _Consumer:
-    def __init__(self, consumer: AIOKafkaConsumer, topic: str, address: str) -> None:
+    def __init__(self, consumer: AIOKafkaConsumer, topic: str, connection: Connection) -> None:
         self._consumer = consumer
         self._topic = topic
-        self._address = address
+        self._connection = connection
 
     async def poll(self, timeout: float) -> list[Record]:
-        with _explained(self._address):
+        with self._connection.explained():
             fetched = await self._consumer.getmany(timeout_ms=int(timeout * 1000), max_records=5000)
         return [Record(r.partition, r.offset, r.key, r.value) for records in fetched.values() for r in records]
 
     async def drain(self) -> AsyncGenerator[list[Record], None]:
-        async with _request(self._address):
+        async with self._connection.request():
             ends = await self._consumer.end_offsets(list(self._consumer.assignment()))
         clock = asyncio.get_running_loop().time
         progressed = clock()
@@ -174,17 +163,17 @@ class _Consumer:
             if records := await self.poll(0.05):
                 yield records
                 progressed = clock()
-            elif clock() - progressed > _REQUEST_DEADLINE:
-                raise OutageError(f"Kafka at {self._address} stopped delivering {self._topic}.")
+            elif clock() - progressed > REQUEST_DEADLINE:
+                raise OutageError(f"Kafka at {self._connection.address} stopped delivering {self._topic}.")
 
     async def _is_behind(self, ends: Mapping[TopicPartition, int]) -> bool:
-        async with _request(self._address):
+        async with self._connection.request():
             return any([await self._consumer.position(partition) < end for partition, end in ends.items()])
 
 
 class _Member(_Consumer, ConsumerRebalanceListener):  # type: ignore[misc]
-    def __init__(self, consumer: AIOKafkaConsumer, topic: str, address: str) -> None:
-        super().__init__(consumer, topic, address)
+    def __init__(self, consumer: AIOKafkaConsumer, topic: str, connection: Connection) -> None:
+        super().__init__(consumer, topic, connection)
         self.partitions: set[int] = set()
 
     async def on_partitions_revoked(self, revoked: set[TopicPartition]) -> None:
@@ -202,7 +191,7 @@ class _Member(_Consumer, ConsumerRebalanceListener):  # type: ignore[misc]
             self.partitions = {partition.partition for partition in assigned}
 
     async def commit(self, offsets: Mapping[int, int]) -> bool:
-        async with _request(self._address):
+        async with self._connection.request():
             try:
                 await self._consumer.commit({TopicPartition(self._topic, p): o for p, o in offsets.items()})
             except _REBALANCED:
@@ -229,29 +218,3 @@ class _StickyAssignor:
 
     def on_assignment(self, assignment: Any) -> None:
         self._held = [partition.partition for partition in assignment.partitions()]
-
-
-@contextlib.asynccontextmanager
-async def _request(address: str) -> AsyncIterator[None]:
-    with _explained(address):
-        async with asyncio.timeout(_REQUEST_DEADLINE):
-            yield
-
-
-@contextlib.contextmanager
-def _explained(address: str) -> Iterator[None]:
-    try:
-        yield
-    except (errors.ProducerFenced, errors.InvalidProducerEpoch) as error:
-        raise FencedError from error
-    except errors.OffsetOutOfRangeError as error:
-        raise StreamRLError(
-            f"Kafka at {address} no longer has records that this run needs ({error}). "
-            "Its topics must keep everything: see `stream-rl topics`."
-        ) from error
-    except TimeoutError as error:
-        raise OutageError(f"Kafka at {address} did not answer within {_REQUEST_DEADLINE:.0f} s.") from error
-    except _LASTING as error:
-        raise StreamRLError(f"Kafka at {address} refused a request: {describe(error)}") from error
-    except (errors.KafkaError, ConnectionError) as error:
-        raise OutageError(f"Kafka at {address} failed: {describe(error)}") from error

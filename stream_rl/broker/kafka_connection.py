@@ -1,26 +1,131 @@
-"""How clients connect to Kafka and leave it, and why a connection was refused."""
+"""The way to one Kafka cluster: how its clients start and stop, how long a request may take, and why one failed."""
 
 import asyncio
 import contextlib
 import logging
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from aiokafka import errors
+from aiokafka.admin import AIOKafkaAdminClient
 
-from stream_rl.broker.log import OutageError
+from stream_rl.broker.log import FencedError, OutageError
 from stream_rl.config.deployment import KafkaConfig
 from stream_rl.config.loading import PASSWORD_VARIABLE
-from stream_rl.config.schema import LOCAL_BROKERS, Config
-from stream_rl.errors import InputError, describe
+from stream_rl.errors import InputError, StreamRLError, describe
+from stream_rl.retrying import retry
 
+T = TypeVar("T")
+REQUEST_DEADLINE = 120.0
+_STOP_DEADLINE = 3.0
 _BAD_CREDENTIALS = (errors.SaslAuthenticationFailed, errors.UnsupportedSaslMechanismError)
-_STOP_DEADLINE = 5.0
+_LASTING = (
+    errors.TopicAuthorizationFailedError,
+    errors.GroupAuthorizationFailedError,
+    errors.ClusterAuthorizationFailedError,
+    errors.TransactionalIdAuthorizationFailed,
+    errors.MessageSizeTooLargeError,
+    errors.RecordTooLargeError,
+    errors.UnsupportedCodecError,
+    errors.InvalidSessionTimeoutError,
+    errors.InconsistentGroupProtocolError,
+)
 logger = logging.getLogger(__name__)
 
 
-def client_options(address: str, config: KafkaConfig) -> dict[str, Any]:
+class Connection:
+    def __init__(self, address: str, config: KafkaConfig) -> None:
+        self.address = address
+        self.config = config
+        self.options = _client_options(address, config)
+        """What every aiokafka client takes."""
+
+    async def check(self) -> None:
+        """Fail with the cause unless a broker answers within `kafka.connect_timeout`. It may still be starting."""
+        address, config = self.address, self.config
+
+        async def connect() -> None:
+            async with _started(AIOKafkaAdminClient(**self.options)) as admin:
+                if not (await admin.describe_cluster())["brokers"]:
+                    raise errors.BrokerNotAvailableError
+
+        def refuse_if_lasting(error: BaseException) -> None:
+            causes.insert(0, error)
+            for cause in causes:
+                if isinstance(cause, _BAD_CREDENTIALS):
+                    raise InputError(f"Kafka at {address} refused the login of '{config.username}': {cause}")
+                if isinstance(cause, ssl.SSLCertVerificationError):
+                    raise InputError(f"Cannot trust Kafka at {address}: {cause}. Check kafka.ca_file.")
+
+        with _logged_causes() as causes:
+            try:
+                async with asyncio.timeout(config.connect_timeout):
+                    await retry(
+                        connect, lambda e: isinstance(e, errors.KafkaError | OSError), on_failure=refuse_if_lasting
+                    )
+            except TimeoutError:
+                cause = describe(causes[-1]) if causes else "no answer"
+                raise OutageError(
+                    f"Cannot reach Kafka at {address} over {config.security_protocol} ({cause}). "
+                    "Check `broker` and `kafka.security_protocol`."
+                ) from None
+
+    @contextlib.asynccontextmanager
+    async def using(self, client: Any) -> AsyncIterator[Any]:
+        """Start an aiokafka client, and stop it afterwards."""
+        async with contextlib.AsyncExitStack() as stack:
+            async with self.request():
+                await stack.enter_async_context(_started(client))
+            yield client
+
+    async def ask(self, question: Callable[[], Awaitable[T]]) -> T:
+        """A request that changes nothing, and so can be made again while Kafka says that its error will pass."""
+        async with self.request():
+            return await retry(question, lambda e: isinstance(e, ConnectionError) or getattr(e, "retriable", False))
+
+    @contextlib.asynccontextmanager
+    async def request(self) -> AsyncIterator[None]:
+        with self.explained():
+            async with asyncio.timeout(REQUEST_DEADLINE):
+                yield
+
+    @contextlib.contextmanager
+    def explained(self) -> Iterator[None]:
+        """Turn the client's errors into ours. An OutageError is one that new clients may get past."""
+        address = self.address
+        try:
+            yield
+        except (errors.ProducerFenced, errors.InvalidProducerEpoch) as error:
+            raise FencedError from error
+        except errors.OffsetOutOfRangeError as error:
+            raise StreamRLError(
+                f"Kafka at {address} no longer has records that this run needs ({error}). "
+                "Its topics must keep everything: see `stream-rl topics`."
+            ) from error
+        except TimeoutError as error:
+            raise OutageError(f"Kafka at {address} did not answer within {REQUEST_DEADLINE:.0f} s.") from error
+        except _LASTING as error:
+            raise StreamRLError(f"Kafka at {address} refused a request: {describe(error)}") from error
+        except (errors.KafkaError, ConnectionError) as error:
+            raise OutageError(f"Kafka at {address} failed: {describe(error)}") from error
+
+
+@contextlib.asynccontextmanager
+async def _started(client: Any) -> AsyncIterator[Any]:
+    try:
+        await client.start()
+        yield client
+    finally:
+        stopping = asyncio.ensure_future(client.stop() if hasattr(client, "stop") else client.close())
+        await asyncio.wait([stopping], timeout=_STOP_DEADLINE)  # it hangs when the broker is gone
+        if not stopping.done():
+            stopping.cancel()
+        elif not stopping.cancelled() and (error := stopping.exception()):
+            logger.info("A Kafka client did not close cleanly: %s", describe(error))
+
+
+def _client_options(address: str, config: KafkaConfig) -> dict[str, Any]:
     options: dict[str, Any] = {
         "bootstrap_servers": [server.strip() for server in address.split(",")],
         "client_id": "stream-rl",
@@ -35,54 +140,6 @@ def client_options(address: str, config: KafkaConfig) -> dict[str, Any]:
         options["sasl_plain_username"] = config.username
         options["sasl_plain_password"] = config.password
     return options
-
-
-def connection_options(config: Config, address: str) -> dict[str, Any]:
-    """The embedded broker has no TLS or login, whatever the config says."""
-    return client_options(address, KafkaConfig() if config.broker in LOCAL_BROKERS else config.kafka)
-
-
-@contextlib.asynccontextmanager
-async def started(client: Any) -> AsyncIterator[Any]:
-    try:
-        await client.start()
-        yield client
-    finally:
-        await stop(client, _STOP_DEADLINE)
-
-
-async def stop(client: Any, deadline: float) -> None:
-    stopping = asyncio.ensure_future(client.stop() if hasattr(client, "stop") else client.close())
-    await asyncio.wait([stopping], timeout=deadline)  # it hangs when the broker is gone
-    if not stopping.done():
-        stopping.cancel()
-    elif not stopping.cancelled() and (error := stopping.exception()):
-        logger.info("A Kafka client did not close cleanly: %s", describe(error))
-
-
-async def explain_refusal(address: str, config: KafkaConfig, connect: Callable[[], Awaitable[object]]) -> None:
-    """Try `connect` until it works or `kafka.connect_timeout` is over; a broker may still be starting."""
-    with _logged_causes() as causes:
-        try:
-            async with asyncio.timeout(config.connect_timeout):
-                while True:
-                    try:
-                        await connect()
-                    except (errors.KafkaError, OSError) as error:
-                        causes.insert(0, error)
-                    else:
-                        return
-                    if refusal := next((c for c in causes if isinstance(c, _BAD_CREDENTIALS)), None):
-                        raise InputError(f"Kafka at {address} refused the login of '{config.username}': {refusal}")
-                    if untrusted := next((c for c in causes if isinstance(c, ssl.SSLCertVerificationError)), None):
-                        raise InputError(f"Cannot trust Kafka at {address}: {untrusted}. Check kafka.ca_file.")
-                    await asyncio.sleep(0.5)
-        except TimeoutError:
-            cause = describe(causes[-1]) if causes else "no answer"
-            raise OutageError(
-                f"Cannot reach Kafka at {address} over {config.security_protocol} ({cause}). "
-                "Check `broker` and `kafka.security_protocol`."
-            ) from None
 
 
 def _tls_context(config: KafkaConfig) -> ssl.SSLContext:

@@ -16,21 +16,32 @@ from stream_rl.config.deployment import KafkaConfig
 from stream_rl.config.schema import LOCAL_BROKERS
 from stream_rl.errors import InputError
 from stream_rl.run_folder import RunFolder
-from stream_rl.stream.topics import Topics
 
 logger = logging.getLogger(__name__)
 
 
 @contextlib.asynccontextmanager
-async def open_log(
-    config: Config, role: Literal["owner", "visitor", "service"], broker: EmbeddedBroker | None = None
-) -> AsyncIterator[Log]:
-    """Connect to the run's broker. The role matters only for one that has no address of its own.
+async def own_log(config: Config, broker: EmbeddedBroker) -> AsyncIterator[Log]:
+    """The log for `train`, which runs the broker itself unless the config gives an address."""
+    if config.broker not in LOCAL_BROKERS:
+        await (log := KafkaLog(config.broker, config.kafka)).check()
+        yield log
+    elif await _in_memory(config, broker, may_fall_back=True):
+        yield MemoryLog()
+    else:
+        async with broker.serve() as address:
+            yield KafkaLog(address, KafkaConfig())  # it has no TLS or login, whatever the config says
 
-    The owner (`train`) runs it. A visitor (`publish`, `audit`) uses the owner's, or else runs it for a moment.
-    A service (`worker`, `learner`) needs the owner's. An owner that wants to watch over it passes `broker`.
+
+@contextlib.asynccontextmanager
+async def open_log(config: Config, role: Literal["visitor", "service"]) -> AsyncIterator[KafkaLog]:
+    """The log for every other command.
+
+    With an embedded broker, a service such as `worker` needs the one that `train` runs. A visitor such as `audit`
+    uses that one too, or else runs it for a moment.
     """
     folder = RunFolder(config)
+    broker = EmbeddedBroker(folder.path)
     if config.broker not in LOCAL_BROKERS:
         log = KafkaLog(config.broker, config.kafka)
         try:
@@ -39,16 +50,11 @@ async def open_log(
             if role != "service" or folder.identity() is None:  # else the address is right, and it rides this out
                 raise
         yield log
-        return
-
-    broker = broker or EmbeddedBroker(folder.path)
-    if await _in_memory(config, broker, may_fall_back=role == "owner"):
-        if role != "owner":
-            raise InputError(
-                "This run's broker is `memory`, which exists only inside `stream-rl train`. "
-                "Use broker=embedded or broker=host:port to reach a run from outside."
-            )
-        yield MemoryLog()
+    elif await _in_memory(config, broker, may_fall_back=False):
+        raise InputError(
+            "This run's broker is `memory`, which exists only inside `stream-rl train`. "
+            "Use broker=embedded or broker=host:port to reach a run from outside."
+        )
     elif role == "service":
         if (address := await broker.find()) is None:
             raise InputError(
@@ -56,19 +62,8 @@ async def open_log(
             )
         yield KafkaLog(address, KafkaConfig())
     else:
-        async with broker.serve(share=role == "visitor") as address:
+        async with broker.serve(share=True) as address:
             yield KafkaLog(address, KafkaConfig())
-
-
-@contextlib.asynccontextmanager
-async def visit_run(config: Config) -> AsyncIterator[Log]:
-    """The log of a run that exists. Looking creates nothing."""
-    if config.broker in LOCAL_BROKERS and not RunFolder(config).path.is_dir():
-        raise InputError(f"There is no run in {config.run.dir}.")
-    async with open_log(config, "visitor") as log:
-        if (ledger := Topics(config.run.name).weights) not in await log.partition_counts():
-            raise InputError(f"Kafka at {log.address} has no topic {ledger}, so there is no such run.")
-        yield log
 
 
 async def _in_memory(config: Config, broker: EmbeddedBroker, *, may_fall_back: bool) -> bool:

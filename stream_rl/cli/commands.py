@@ -1,8 +1,10 @@
 """The commands. Those that need torch import it when they run, so the others start quickly."""
 
+import importlib.metadata
 import itertools
 import logging
 import os
+import shlex
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
@@ -13,11 +15,12 @@ import msgspec
 import typer
 from rich.console import Console
 
-from stream_rl.broker.log import Log
-from stream_rl.broker.opening import open_log, visit_run
+from stream_rl.broker.kafka import KafkaLog
+from stream_rl.broker.opening import open_log
 from stream_rl.cli import evaluate as evaluating
 from stream_rl.cli import observing
-from stream_rl.cli.arguments import ConfigPath, Json, JsonLogs, Overrides, RunPath
+from stream_rl.cli.arguments import ConfigPath, Json, JsonLogs, Overrides, RunPath, config_from
+from stream_rl.cli.project import write_project
 from stream_rl.cli.running import command, run
 from stream_rl.config import load_config
 from stream_rl.data.files import read_json
@@ -30,6 +33,7 @@ from stream_rl.launcher.progress import ProgressView
 from stream_rl.launcher.summary import before_and_after, summarize
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream import producer
+from stream_rl.stream.connection import visit_run
 from stream_rl.stream.topics import Topics, ensure_topics
 
 T = TypeVar("T")
@@ -44,12 +48,38 @@ app = typer.Typer(
 app.add_typer(observing.app)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"stream-rl {importlib.metadata.version('stream-rl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to write the project.")]) -> None:
+    """Write a small project to start from: a config, an agent, an environment and tasks."""
+    with command():
+        for name, purpose in write_project(folder).items():
+            print(f"Wrote {printable(str(folder / name))}: {purpose}")
+        step_in = "" if folder.resolve() == Path.cwd() else f"cd {printable(shlex.quote(str(folder)))} && "
+        print(f"\nTrain it with:\n  {step_in}stream-rl train config.yaml")
+
+
 @app.command()
 def train(config_path: ConfigPath, overrides: Overrides = None, json: Json = False) -> None:
     """Run broker, learner and workers here. Run it again to resume."""
     with command():
-        config = load_config(config_path, overrides or ())
-        view, folder = ProgressView(config, Console(stderr=json)), RunFolder(config)
+        config = config_from(config_path, overrides)
+        console = Console(stderr=json)
+        view, folder = ProgressView(config, console), RunFolder(config)
         run(supervisor.train(config, view))
         summary = summarize(folder)
         if json:
@@ -57,8 +87,8 @@ def train(config_path: ConfigPath, overrides: Overrides = None, json: Json = Fal
         if summary.pass_at_1 is not None:
             view.say(f"\nHeld-out pass@1: {summary.pass_at_1_before:.1%} before, {summary.pass_at_1:.1%} after", "bold")
         view.say(f"The trained model is in {summary.model_dir}")
-        for line in before_and_after(folder):
-            view.say(line)
+        for text in before_and_after(config):
+            console.print(text, soft_wrap=True)
         return None
 
 
@@ -72,9 +102,9 @@ def evaluate(
 ) -> None:
     """Measure pass@k of a model, checkpoint or endpoint on the validation tasks."""
     with command():
-        config = load_config(config_path, overrides or ())
+        config = config_from(config_path, overrides)
         names_a_model = any(override.startswith("model.name=") for override in overrides or ())
-        if config_path.is_dir() and not names_a_model and config.rollout.engine != "openai":
+        if os.path.isdir(config_path) and not names_a_model and config.rollout.engine != "openai":
             checkpoint = checkpoint or RunFolder(config).model
         figures, saved = run(evaluating.evaluate(config, checkpoint, output))
         model = str(checkpoint or config.model.name)
@@ -88,14 +118,13 @@ def evaluate(
 def worker(config_path: ConfigPath, overrides: Overrides = None, json_logs: JsonLogs = False) -> None:
     """Roll out admitted tasks until the run ends."""
 
-    async def serve(log: Log) -> None:
-        from stream_rl.insight.observer import observe_worker
+    async def serve(log: KafkaLog) -> None:
         from stream_rl.worker.loop import run_worker
 
-        await observe_worker(config, log, run_worker)
+        await run_worker(config, log)
 
     with command(service=True, json_logs=json_logs):
-        config = load_config(config_path, overrides or ())
+        config = config_from(config_path, overrides)
         _with_log(open_log(config, "service"), serve)
 
 
@@ -103,14 +132,14 @@ def worker(config_path: ConfigPath, overrides: Overrides = None, json_logs: Json
 def learner(config_path: ConfigPath, overrides: Overrides = None, json_logs: JsonLogs = False) -> None:
     """Admit tasks, train on their episodes and publish versions."""
 
-    async def serve(log: Log) -> None:
+    async def serve(log: KafkaLog) -> None:
         from stream_rl.insight.observer import observe_learner
         from stream_rl.learner.loop import run_learner
 
-        await observe_learner(config, log, run_learner)
+        await observe_learner(config, log, lambda: run_learner(config, log))
 
     with command(service=True, json_logs=json_logs):
-        config = load_config(config_path, overrides or ())
+        config = config_from(config_path, overrides)
         if os.environ.get("RANK", "0") == "0":
             _with_log(open_log(config, "service"), serve)
         else:
@@ -129,12 +158,12 @@ def publish(
 ) -> None:
     """Publish tasks. Doing so again with the same data adds nothing."""
 
-    async def send(log: Log) -> int:
+    async def send(log: KafkaLog) -> int:
         await ensure_topics(log, config)
         return await producer.publish(log, topics, itertools.islice(producer.keyed(tasks), total))
 
     with command():
-        config = load_config(config_path, overrides or ())
+        config = config_from(config_path, overrides)
         if source == "-":
             tasks = encode_rows(read_json("standard input", sys.stdin.buffer.read()), config.data.fields)
         else:
@@ -154,7 +183,7 @@ def publish(
 def topics(config_path: ConfigPath, overrides: Overrides = None, json: Json = False) -> None:
     """Create the run's topics, or check the ones that exist."""
     with command():
-        config = load_config(config_path, overrides or ())
+        config = config_from(config_path, overrides)
         partitions = _with_log(open_log(config, "visitor"), lambda log: ensure_topics(log, config))
         if json:
             _print_json({name: {"partitions": count} for name, count in partitions.items()})
@@ -223,7 +252,7 @@ def export(
             print(f"Version {version} is in {output}")
 
 
-def _with_log(opening: AbstractAsyncContextManager[Log], work: Callable[[Log], Awaitable[T]]) -> T:
+def _with_log(opening: AbstractAsyncContextManager[KafkaLog], work: Callable[[KafkaLog], Awaitable[T]]) -> T:
     async def main() -> T:
         async with opening as log:
             return await work(log)

@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.text import Text
 
 from stream_rl.broker.embedded.server import EmbeddedBroker
-from stream_rl.broker.opening import open_log, visit_run
-from stream_rl.cli.arguments import ConfigPath, Json, JsonLogs, Overrides, RunPath
+from stream_rl.broker.opening import open_log
+from stream_rl.cli.arguments import ConfigPath, Json, JsonLogs, Overrides, RunPath, config_from
 from stream_rl.cli.running import command, run
 from stream_rl.config import Config, load_config
 from stream_rl.config.schema import LOCAL_BROKERS
@@ -30,6 +30,7 @@ from stream_rl.insight.status import Status, read_status
 from stream_rl.insight.turns import TurnReader
 from stream_rl.run_folder import RunFolder
 from stream_rl.storage import write_atomically
+from stream_rl.stream.connection import visit_run
 from stream_rl.stream.topics import Topics
 
 _DEFAULT_LIMIT = 10
@@ -49,7 +50,7 @@ def monitor(config_path: ConfigPath, overrides: Overrides = None, json_logs: Jso
     with command(service=True, json_logs=json_logs):
         if importlib.util.find_spec("faust") is None:
             raise InputError("The monitor needs Faust. Install stream-rl[monitor].")
-        run(serve(load_config(config_path, overrides or ())))
+        run(serve(config_from(config_path, overrides)))
 
 
 @app.command()

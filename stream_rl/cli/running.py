@@ -13,7 +13,8 @@ from datetime import UTC, datetime
 from typing import Any, NoReturn, TypeVar
 
 from stream_rl.errors import StreamRLError
-from stream_rl.escaping import printable
+from stream_rl.escaping import one_line, printable
+from stream_rl.launcher import notices
 
 T = TypeVar("T")
 
@@ -25,7 +26,7 @@ class _Interrupted(BaseException):
 
 class _Formatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record)).replace("\n", "\\n")
+        return one_line(super().formatMessage(record))
 
 
 class _JsonFormatter(logging.Formatter):
@@ -55,7 +56,7 @@ def command(*, service: bool = False, json_logs: bool = False) -> Iterator[None]
         logging.basicConfig(handlers=[handler])  # for what the libraries log
         logging.captureWarnings(True)
     logger = logging.getLogger("stream_rl")
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers, logger.propagate = [notices.WarningSender(), handler] if service else [handler], False
     logger.setLevel(logging.INFO if service else logging.WARNING)
     logging.getLogger("stream_rl.broker.embedded").setLevel(logging.INFO)
     # The clients report every retry and rebalance as an error. What they give up on reaches us as an exception.
@@ -68,7 +69,10 @@ def command(*, service: bool = False, json_logs: bool = False) -> Iterator[None]
     except (StreamRLError, OSError) as error:
         if os.environ.get("STREAM_RL_DEBUG"):
             raise
-        _exit(f"Error: {printable(' '.join(str(error).split()))}", getattr(error, "exit_status", 1), json_logs)
+        message, status = printable(" ".join(str(error).split())), getattr(error, "exit_status", 1)
+        if service:
+            notices.send(notices.Notice(message, status))
+        _exit(f"Error: {message}", status, json_logs)
     except _Interrupted as interrupt:
         _exit("Stopped. Run the same command to resume.", 128 + interrupt.number, json_logs)
 

@@ -8,12 +8,16 @@ import ctypes
 import os
 import platform
 
+from stream_rl.cpu import tricks_are_on
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def keep_freed_memory() -> None:
     """Call it before a tensor is made or a thread starts: only the main arena can keep large blocks."""
+    if not tricks_are_on():
+        return
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's tensors
     if _GLIBC is not None:
         for parameter, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):

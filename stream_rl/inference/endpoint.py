@@ -1,9 +1,7 @@
 """The `openai` sampler: any server with OpenAI's chat completions. It gives text, so it serves evaluation only."""
 
-import asyncio
 import contextlib
 import os
-import random
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -12,12 +10,13 @@ import msgspec
 
 from stream_rl.errors import InputError, StreamRLError, describe
 from stream_rl.inference.base import SamplerError
+from stream_rl.retrying import retry
 
 if TYPE_CHECKING:
-    import aiohttp
+    import openai
 
-_OPENAI = "https://api.openai.com/v1"
-_DELAYS = (0.25, 0.5, 1.0, 2.0, 4.0)
+_TRIES = 7
+_LONGEST_WAIT = 20.0
 _REQUEST_DEADLINE = 1800.0
 _TOO_LONG = re.compile(
     r"context.(length|size|window)|max_model_len|maximum model length|too (long|large)", re.IGNORECASE
@@ -26,6 +25,20 @@ _TOO_LONG = re.compile(
 
 class ContextFullError(StreamRLError):
     """The prompt alone fills the server's context."""
+
+
+class _PassingError(SamplerError):
+    """The same request may well succeed a little later."""
+
+    retry_after = 0
+
+
+class _UnreachableError(_PassingError):
+    pass
+
+
+class _BadRequestError(SamplerError):
+    pass
 
 
 class ChatReply(NamedTuple):
@@ -60,80 +73,88 @@ class ChatEndpoint:
     """Retries what may pass. A wrong address, key or model would fail every episode, so that raises instead."""
 
     def __init__(self, base_url: str | None, api_key: str | None, parameters: Mapping[str, Any]) -> None:
-        self._url = (base_url or os.environ.get("OPENAI_BASE_URL") or _OPENAI).rstrip("/")
-        if not self._url.startswith(("http://", "https://")):
+        self._base_url = base_url or os.environ.get("OPENAI_BASE_URL") or None
+        if self._base_url and not self._base_url.startswith(("http://", "https://")):
             raise InputError(
-                f"base_url must start with http:// or https://, as in http://127.0.0.1:8000/v1: {self._url}"
+                f"base_url must start with http:// or https://, as in http://127.0.0.1:8000/v1: {self._base_url}"
             )
-        key = api_key or os.environ.get("OPENAI_API_KEY")
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._key = api_key or os.environ.get("OPENAI_API_KEY")
         self._parameters = dict(parameters)
         self._reply_cap: int | None = self._parameters.pop("max_tokens", None)
         self._limit_name = "max_tokens"
         self._has_answered = False
-        self._session: aiohttp.ClientSession
+        self._client: openai.AsyncOpenAI
 
     @contextlib.asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
-        import aiohttp
+        import openai  # it takes a second, which `import stream_rl` should not
 
-        timeout = aiohttp.ClientTimeout(total=_REQUEST_DEADLINE, sock_connect=15)
-        connector = aiohttp.TCPConnector(limit=0)
-        async with aiohttp.ClientSession(
-            connector=connector,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            headers=self._headers,
-            timeout=timeout,
-            trust_env=_has_proxy(),
-        ) as self._session:
+        async with openai.AsyncOpenAI(
+            base_url=self._base_url,
+            api_key=self._key or "none",  # the client insists on one, and `_post` leaves it out again
+            timeout=openai.Timeout(_REQUEST_DEADLINE, connect=15),
+            max_retries=0,
+            http_client=openai.DefaultAioHttpClient(),  # the default client slows down under hundreds of episodes
+        ) as self._client:
             yield
 
     async def complete(self, messages: Sequence[Mapping[str, Any]], max_tokens: int) -> ChatReply:
         body = {**self._parameters, "messages": messages}
         name, limit = self._limit_name, min(max_tokens, self._reply_cap or max_tokens)
-        status, text = await self._post(body | {name: limit})
-        if status == 400 and name == "max_tokens" and "use 'max_completion_tokens'" in text.lower():
+        try:
+            return await self._request(body | {name: limit})
+        except _BadRequestError as error:
+            if name != "max_tokens" or "use 'max_completion_tokens'" not in str(error).lower():
+                raise
             self._limit_name = "max_completion_tokens"
             return await self.complete(messages, max_tokens)
-        if status == 400 and _TOO_LONG.search(text):  # perhaps only our limit is; the server's own is then lower
-            status, text = await self._post(body)
-            if status == 400 and _TOO_LONG.search(text):
-                raise ContextFullError(text[:300])
-        if status in (401, 403, 404, 405) and not self._has_answered:
-            raise InputError(f"{self._url} answered {status}: {text[:300]} Check base_url, the API key and the model.")
-        if status != 200:
-            raise SamplerError(f"the server answered {status}: {text[:300]}")
+        except ContextFullError:  # perhaps only our limit does not fit, and the server then sets a lower one
+            return await self._request(body)
+
+    async def _request(self, body: dict[str, Any]) -> ChatReply:
+        try:
+            answer = await retry(
+                lambda: self._post(body),
+                lambda e: isinstance(e, _PassingError),
+                tries=_TRIES,
+                longest_wait=_LONGEST_WAIT,
+            )
+        except _UnreachableError as error:
+            if self._has_answered:
+                raise
+            raise StreamRLError(f"Cannot reach {self._client.base_url} ({error}). Check base_url.") from None
         self._has_answered = True
-        return _reply_in(text)
+        return _reply_in(answer)
 
-    async def _post(self, body: dict[str, Any]) -> tuple[int, str]:
-        import aiohttp
+    async def _post(self, body: dict[str, Any]) -> bytes:
+        """The typed `create` would refuse a server's own parameters, and take any JSON at all for a completion."""
+        import openai
 
-        for delay in (*_DELAYS, None):
-            wait = (delay or 0) * random.uniform(0.5, 1.5)
-            try:
-                async with self._session.post(f"{self._url}/chat/completions", json=body) as response:
-                    text = (await response.read()).decode(errors="replace")
-            except (aiohttp.ClientError, TimeoutError) as error:
-                if delay is None and isinstance(error, aiohttp.ClientConnectorError) and not self._has_answered:
-                    raise StreamRLError(f"Cannot reach {self._url} ({describe(error)}). Check base_url.") from None
-                if delay is None:
-                    raise SamplerError(f"the server gave no answer: {describe(error)}") from error
-            else:
-                if delay is None or not (response.status in (408, 409, 429) or response.status >= 500):
-                    break
-                if (asked := response.headers.get("Retry-After", "")).isdigit():
-                    wait = min(int(asked), 60)
-            await asyncio.sleep(wait)
-        return response.status, text
+        headers = {} if self._key else {"Authorization": openai.omit}
+        try:
+            return await self._client.post("/chat/completions", body=body, cast_to=bytes, options={"headers": headers})
+        except openai.APIConnectionError as error:
+            raise _UnreachableError(f"the server gave no answer: {describe(error.__cause__ or error)}") from error
+        except openai.APIStatusError as error:
+            raise self._explain(error.status_code, error.response.text, error.response.headers) from None
+
+    def _explain(self, status: int, text: str, headers: Mapping[str, str]) -> StreamRLError:
+        answer = f"the server answered {status}: {text[:300]}"
+        if status == 400:
+            return ContextFullError(text[:300]) if _TOO_LONG.search(text) else _BadRequestError(answer)
+        if status in (401, 403, 404, 405) and not self._has_answered:
+            return InputError(
+                f"{self._client.base_url} answered {status}: {text[:300]} Check base_url, the API key and the model."
+            )
+        if status in (408, 409, 429) or status >= 500:
+            passing = _PassingError(answer)
+            passing.retry_after = min(int(asked), 60) if (asked := headers.get("Retry-After", "")).isdigit() else 0
+            return passing
+        return SamplerError(answer)
 
 
-def _has_proxy() -> bool:
-    """aiohttp's own look at the environment costs a thread hop for each request, so it is asked only if needed."""
-    return any(name.lower() in ("http_proxy", "https_proxy") for name in os.environ)
-
-
-def _reply_in(text: str) -> ChatReply:
+def _reply_in(answer: bytes) -> ChatReply:
+    text = answer.decode(errors="replace")
     try:
         completion = msgspec.json.decode(text, type=_Completion)
     except msgspec.DecodeError:

@@ -135,13 +135,12 @@ class EpisodeReader:
     async def live(self) -> AsyncIterator[LoggedEpisode]:
         """Those that end from here on, until the run does. It only polls, since `train` then stops its broker."""
         ledger = Ledger(self._topics.weights, history=False)
-        async with self._log.reader(ledger.topic) as weights:
-            async for records in weights.drain():
-                ledger.feed(records)
+        async with ledger.following(self._log) as follower:
+            await follower.catch_up()
             while (records := await self._steps.poll(0.5)) or ledger.ended is None:
                 for logged in await self._assemble(records):
                     yield logged
-                ledger.feed(await weights.poll(0))
+                await follower.poll(0)
 
     async def _assemble(self, records: list[Record]) -> list[LoggedEpisode]:
         events = [event for _, event in STEPS.decode_all(self._topics.steps, records)]

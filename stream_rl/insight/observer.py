@@ -1,66 +1,67 @@
-"""Runs a worker or a learner with its metrics beside it.
-
-The learner's come from a reading of the log of their own, so the training loop carries none of it.
-"""
+"""Serves the learner's metrics. They come from a reading of the log of their own, so the training loop carries none."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import NoReturn
 
-from stream_rl.broker.log import Log
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from stream_rl.broker.kafka import KafkaLog
 from stream_rl.concurrency import run_beside
 from stream_rl.config import Config
 from stream_rl.errors import describe
-from stream_rl.insight.queues import Pipeline
+from stream_rl.insight.queues import Pipeline, Queues
 from stream_rl.learner.metrics import LearnerMetrics
+from stream_rl.retrying import retry
 from stream_rl.stream.topics import ensure_topics
-from stream_rl.telemetry.server import serving
-from stream_rl.worker.metrics import WORKER
+from stream_rl.telemetry.server import lag_metric, serving
 
-Service = Callable[[Config, Log], Awaitable[None]]
 _INTERVAL = 1.0
-_RETRY_DELAY = 10.0
+_LONGEST_WAIT = 20.0
 _LAST_READING_DEADLINE = 10.0
 logger = logging.getLogger(__name__)
 
 
-async def observe_worker(config: Config, log: Log, work: Service) -> None:
-    async with serving(config.telemetry, WORKER):
-        await work(config, log)
-
-
-async def observe_learner(config: Config, log: Log, learn: Service) -> None:
+async def observe_learner(config: Config, log: KafkaLog, learn: Callable[[], Awaitable[None]]) -> None:
     if config.telemetry.port is None:
-        await learn(config, log)
-        return
+        return await learn()
     metrics, saw_the_end = LearnerMetrics(), asyncio.Event()
 
     async def learn_until_seen() -> None:
-        await learn(config, log)
+        await learn()
         try:
             await asyncio.wait_for(saw_the_end.wait(), _LAST_READING_DEADLINE)
         except TimeoutError:
             logger.warning("The metrics may lack the end of the run.")
 
+    async def follow() -> NoReturn:
+        await ensure_topics(log, config)
+        async with Pipeline.open(config, log) as pipeline:
+            while True:
+                metrics.update(pipeline.ledger, _as_metrics(await pipeline.refresh()))
+                pipeline.ledger.updates.clear()  # they are counted, and a long run has many
+                if pipeline.ledger.opened is not None:
+                    metrics.problem = ""
+                if pipeline.ledger.finished(config.train.updates):
+                    saw_the_end.set()
+                await asyncio.sleep(_INTERVAL)
+
+    def stand_still(error: BaseException) -> None:
+        metrics.problem = describe(error)
+        logger.warning("The learner's metrics stand still: %s", metrics.problem)
+
     async with serving(config.telemetry, metrics):
-        await run_beside(learn_until_seen(), _follow(config, log, metrics, saw_the_end))
+        # Any error is tried again, because training must not end for the sake of a chart.
+        following = retry(
+            follow, lambda e: isinstance(e, Exception), longest_wait=_LONGEST_WAIT, on_failure=stand_still
+        )
+        return await run_beside(learn_until_seen(), following)
 
 
-async def _follow(config: Config, log: Log, metrics: LearnerMetrics, saw_the_end: asyncio.Event) -> NoReturn:
-    while True:
-        try:
-            await ensure_topics(log, config)
-            async with Pipeline.open(config, log) as pipeline:
-                while True:
-                    metrics.update(pipeline.ledger, await pipeline.refresh())
-                    pipeline.ledger.updates.clear()  # they are counted, and a long run has many
-                    if pipeline.ledger.opened is not None:
-                        metrics.problem = ""
-                    if pipeline.ledger.finished(config.train.updates):
-                        saw_the_end.set()
-                    await asyncio.sleep(_INTERVAL)
-        except Exception as error:  # training must not end for the sake of a chart
-            metrics.problem = describe(error)
-            logger.warning("The learner's metrics stand still: %s", metrics.problem)
-            await asyncio.sleep(_RETRY_DELAY)
+def _as_metrics(queues: Queues) -> Iterator[Metric]:
+    yield lag_metric({"tasks": queues.tasks_waiting, "tasks.ready": queues.unsampled.total()})
+    yield GaugeMetricFamily("stream_rl_open_groups", "Groups admitted and not yet consumed.", queues.open.total())
+    yield GaugeMetricFamily("stream_rl_workers", "Workers that take tasks.", queues.workers)
+    yield CounterMetricFamily("stream_rl_dead_letters", "Records that could not be used.", queues.dead_letters)

@@ -2,16 +2,17 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import NamedTuple
 
+from stream_rl.broker.kafka import KafkaLog
 from stream_rl.broker.log import Log, Reader, read_all
 from stream_rl.broker.offsets import Offsets
 from stream_rl.config import Config
 from stream_rl.errors import TaskError
 from stream_rl.stream.events import DEAD_LETTERS, READY, Position, Round
 from stream_rl.stream.inbox import Inbox
-from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.ledger import Ledger, LedgerFollower
 from stream_rl.stream.topics import Topics
 
 
@@ -27,11 +28,14 @@ class Queues(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, topics: Topics, readers: dict[str, Reader], offsets: Offsets) -> None:
+    def __init__(
+        self, topics: Topics, follower: LedgerFollower, readers: Mapping[str, Reader], offsets: Offsets
+    ) -> None:
         self._topics = topics
         self._readers = readers
         self.offsets = offsets
-        self.ledger = Ledger(topics.weights)
+        self._follower = follower
+        self.ledger = follower.ledger
         self.admitted = 0
         self._open: dict[Position, Round] = {}
         self._admitted_up_to: dict[int, int] = {}
@@ -40,18 +44,18 @@ class Pipeline:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def open(cls, config: Config, log: Log) -> AsyncIterator["Pipeline"]:
+    async def open(cls, config: Config, log: KafkaLog) -> AsyncIterator["Pipeline"]:
         topics = Topics(config.run.name)
         async with contextlib.AsyncExitStack() as stack:
-            names = (topics.weights, topics.ready, topics.dead_letters)
+            follower = await stack.enter_async_context(Ledger(topics.weights).following(log))
+            names = (topics.ready, topics.dead_letters)
             readers = {name: await stack.enter_async_context(log.reader(name)) for name in names}
-            yield cls(topics, readers, await stack.enter_async_context(Offsets.open(config, log.address)))
+            yield cls(topics, follower, readers, await stack.enter_async_context(log.offsets()))
 
     async def refresh(self) -> Queues:
         """Read on to the present."""
         topics = self._topics
-        async for records in self._readers[topics.weights].drain():
-            self.ledger.feed(records)
+        await self._follower.catch_up()
         await self._read_groups()
         await self._read_dead_letters()
         ends, passed = await self.offsets.ends(topics.tasks), self._admitted_up_to

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from stream_rl.broker.log import Log
+from stream_rl.broker.kafka import KafkaLog
 from stream_rl.config import Config
 from stream_rl.insight.queues import Pipeline, Queues, read_inbox
 from stream_rl.stream.events import Round, metrics_row
@@ -43,7 +43,7 @@ class Status(msgspec.Struct, frozen=True):
     """Since the last admission, step or ledger record."""
 
 
-async def read_status(config: Config, log: Log, *, stopped: bool) -> Status:
+async def read_status(config: Config, log: KafkaLog, *, stopped: bool) -> Status:
     """`stopped` says that the run's own broker was not running, so nothing else can be."""
     topics = Topics(config.run.name)
     async with Pipeline.open(config, log) as pipeline:

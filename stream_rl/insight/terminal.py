@@ -4,7 +4,7 @@ import json
 
 from rich.text import Text
 
-from stream_rl.escaping import printable
+from stream_rl.escaping import one_line, printable
 from stream_rl.insight.episodes import Conversation
 from stream_rl.insight.status import Status
 from stream_rl.stream.events import DeadLetter
@@ -41,7 +41,7 @@ def conversation_text(episode: Conversation) -> Text:
     kind = "validation" if episode.validation else "training"
     text = Text.assemble(
         (f"{kind} episode {episode.group}/{episode.episode}", "bold"),
-        f"  task {_one_line(episode.task_id)}  version {episode.version}  reward {episode.reward:.4g}  ",
+        f"  task {one_line(episode.task_id)}  version {episode.version}  reward {episode.reward:.4g}  ",
         (verdict, "green" if episode.correct else "red"),
         f"  {episode.end_reason.value}\n",
     )
@@ -55,8 +55,22 @@ def conversation_text(episode: Conversation) -> Text:
     return text
 
 
+def exchange_text(episode: Conversation) -> Text:
+    """An episode in short: from the message that the model first answered, with each long turn cut in its middle."""
+    text, first_reply = Text(), next((index for index, turn in enumerate(episode.turns) if turn.sampled), 0)
+    for turn in episode.turns[max(0, first_reply - 1) :]:
+        content = turn.content
+        if len(content) > 2 * _PREVIEW:
+            content = f"{content[:_PREVIEW]} … {content[-_PREVIEW:]}"
+        _add(text, turn.role, content, "cyan" if turn.sampled else "")
+    if episode.error:
+        _add(text, "error", episode.error, "red")
+    text.rstrip()
+    return text
+
+
 def dead_letter_text(letter: DeadLetter) -> Text:
-    text = Text.assemble((f"{_one_line(letter.topic)} {letter.partition}:{letter.offset}\n", "bold"))
+    text = Text.assemble((f"{one_line(letter.topic)} {letter.partition}:{letter.offset}\n", "bold"))
     _add(text, "reason", letter.reason, "red")
     if letter.key is not None:
         _add(text, "key", letter.key, "")
@@ -69,10 +83,6 @@ def _add(text: Text, label: str, content: str, style: str) -> None:
     for line in printable(content).split("\n"):
         text.append(f"  {label:<{_MARGIN}}", "dim").append(f"{line}\n", style)
         label = ""
-
-
-def _one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n")
 
 
 def _preview(text: str) -> str:

@@ -47,10 +47,10 @@ class TurnReader:
     def from_config(cls, config: Config) -> "TurnReader":
         name, saved = config.model.name, RunFolder(config).model / _FILE
         try:
-            if os.path.isdir(name):
-                file = Path(name, _FILE)
-            elif saved.exists():
+            if saved.exists() and not Path(name, _FILE).exists():
                 file = saved
+            elif os.path.isdir(name):
+                file = Path(name, _FILE)
             else:
                 from huggingface_hub import hf_hub_download
 

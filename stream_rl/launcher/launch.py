@@ -9,7 +9,7 @@ from stream_rl.config import Config
 from stream_rl.config.loading import PASSWORD_VARIABLE
 from stream_rl.errors import InputError
 from stream_rl.launcher.resources import count_workers, divide_cores, divide_gpus, thread_environment
-from stream_rl.processes import LOOPBACK_INTERFACE, Child, free_port
+from stream_rl.processes import LOOPBACK_INTERFACE, free_port
 from stream_rl.run_folder import RunFolder
 
 _SHARED_GPU_MEMORY = 0.3
@@ -20,9 +20,6 @@ class Service(NamedTuple):
     command: list[str]
     env: dict[str, str]
     log: Path
-
-    def start(self) -> Child:
-        return Child(self.name, self.command, self.log, self.env)
 
 
 def plan_services(config: Config, cores: int, visible_gpus: list[str]) -> list[Service]:

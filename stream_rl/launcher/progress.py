@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import re
 import shlex
 import statistics
 from collections.abc import Iterator
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, NoReturn
 
 import msgspec
@@ -19,11 +17,9 @@ from stream_rl.escaping import printable
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream.topics import Topics
 
-_WARNING = re.compile(r"\S+ \S+ WARNING (.*)")
-
 
 class ProgressView:
-    """A line for each update and each warning. On a terminal, also a live bar with the learner's state."""
+    """A line for each update. On a terminal, also a live bar with the learner's state."""
 
     def __init__(self, config: Config, console: Console) -> None:
         self._config = config
@@ -40,7 +36,6 @@ class ProgressView:
             disable=not console.is_terminal,
         )
         self._task = self._bar.add_task("starting", total=config.train.updates)
-        self._log_offsets: dict[Path, int] = {}
         self._rows: list[dict[str, Any]] = []
         self._metrics_size = 0
 
@@ -62,7 +57,6 @@ class ProgressView:
     @contextlib.contextmanager
     def showing(self) -> Iterator[None]:
         self._folder.status.unlink(missing_ok=True)
-        self._log_offsets = {log: log.stat().st_size for log in self._service_logs()}
         self._rows = self._folder.read_metrics()
         with contextlib.nullcontext() if self._bar.disable else self._bar:
             try:
@@ -76,8 +70,6 @@ class ProgressView:
             await asyncio.sleep(0.25)
 
     def _refresh(self) -> None:
-        for log in self._service_logs():
-            self._relay_warnings(log)
         size = self._folder.metrics.stat().st_size if self._folder.metrics.exists() else 0
         if size != self._metrics_size:
             rows, shown = self._folder.read_metrics(), {msgspec.json.encode(row) for row in self._rows}
@@ -100,15 +92,3 @@ class ProgressView:
             f"update {update:>{len(str(updates))}}/{updates}  reward {reward}  staleness {row['staleness']}  "
             f"{row['tokens_per_second']:5.0f} tokens/s  {left} left{note}"
         )
-
-    def _service_logs(self) -> list[Path]:
-        return [log for log in sorted(self._folder.logs.glob("*.log")) if log.stem != "kafka"]
-
-    def _relay_warnings(self, log: Path) -> None:
-        with log.open("rb") as file:
-            file.seek(offset := self._log_offsets.get(log, 0))
-            complete, newline, _ = file.read().rpartition(b"\n")
-        self._log_offsets[log] = offset + len(complete + newline)
-        for line in complete.decode(errors="replace").split("\n"):
-            if warning := _WARNING.match(line):
-                self.say(f"{log.stem}: {warning[1]}", "yellow")

@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 from stream_rl.errors import InputError, StreamRLError
+from stream_rl.launcher.notices import Notice
 from stream_rl.processes import Child
 
 MAX_DEATHS = 10
@@ -18,18 +19,18 @@ class Deaths:
         self._run_dir = run_dir
         self._counts: dict[str, tuple[int, int]] = {}
 
-    def record(self, child: Child, progress: int) -> str:
-        """Say how it died, or raise if starting it again cannot help. `progress` is a number that updates change."""
-        if shutil.disk_usage(self._run_dir).free < _FULL_BELOW:  # then its log could not take the cause either
+    def record(self, child: Child, progress: int, error: Notice | None = None) -> str:
+        """Say how it died, or raise if starting it again cannot help.
+
+        `progress` is a number that updates change. `error` is the one that the process gave up on, if it sent one.
+        """
+        if shutil.disk_usage(self._run_dir).free < _FULL_BELOW:  # it shows as all kinds of errors
             raise disk_full(self._run_dir)
-        lines = child.last_output()
-        # A launcher adds lines of its own after a rank's message.
-        if child.exit_status in (1, 2) and (said := [line for line in lines if line.startswith("Error: ")]):
-            kind = InputError if child.exit_status == InputError.exit_status else StreamRLError
-            raise kind(said[0].removeprefix("Error: "))
+        if error is not None:
+            raise (InputError if error.exit_status == InputError.exit_status else StreamRLError)(error.text)
         then, count = self._counts.get(child.name, (progress, 0))
         self._counts[child.name] = progress, (count := count + 1 if then == progress else 1)
-        how = _how(child.exit_status or 0, lines[-1])
+        how = _how(child.exit_status or 0, child.last_output()[-1])
         if count >= MAX_DEATHS:
             raise StreamRLError(
                 f"The {child.name} died {count} times with no update in between. The last time it {how}. "

@@ -1,10 +1,15 @@
 """How a run came out: its figures, and one validation task before and after."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
+from rich.text import Text
 
+from stream_rl.config import Config
+from stream_rl.errors import InputError
+from stream_rl.escaping import printable
+from stream_rl.insight import findings, terminal
+from stream_rl.insight.turns import TurnReader
 from stream_rl.run_folder import RunFolder
 
 
@@ -31,33 +36,18 @@ def summarize(folder: RunFolder) -> Summary:
     )
 
 
-def before_and_after(folder: RunFolder) -> Iterator[str]:
-    """Lines that show the first task whose result changed, or else the first task."""
-    versions = [row["update"] for row in folder.read_metrics() if row["kind"] == "val"]
-    files = [folder.validation(version) for version in versions[:1] + versions[1:][-1:]]
-    if len(files) < 2 or not all(file.exists() for file in files):
+def before_and_after(config: Config) -> Iterator[Text]:
+    """One held-out task as it was played before training and after. It is one whose result changed, if any did."""
+    folder = RunFolder(config)
+    if not any(row["kind"] == "val" for row in folder.read_metrics()):
         return
-    before, after = ([msgspec.json.decode(line) for line in file.read_bytes().splitlines()] for file in files)
-    pairs = [(a, b) for a, b in zip(before, after, strict=False) if a["task"] == b["task"]]
-    if not pairs:
+    try:
+        reader = TurnReader.from_config(config)
+    except InputError as error:  # the run itself has succeeded
+        yield Text(f"No episode can be shown. {printable(str(error))}", "yellow")
         return
-    pair = next((pair for pair in pairs if pair[0]["correct"] != pair[1]["correct"]), pairs[0])
-    task = pair[0]["task"]
-    yield f"\nA held-out task: {_short(str(task.get('question') or msgspec.json.encode(task).decode()))}"
-    for title, episode in zip(("Before", "After"), pair, strict=True):
-        yield f"\n{title} training (reward {episode['reward']:g}, {'correct' if episode['correct'] else 'wrong'})"
-        yield from _turns(episode)
-
-
-def _turns(episode: dict[str, Any]) -> Iterator[str]:
-    for index, step in enumerate(episode["steps"]):
-        if index:
-            yield f"  environment  {_short(step['context'])}"
-        yield f"  model        {_short(step['reply'])}"
-    if episode["error"]:
-        yield f"  failed       {episode['error']}"
-
-
-def _short(text: str) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= 400 else f"{line[:200]} … {line[-200:]}"
+    for pair in findings.from_folder(folder, reader).pairs[:1]:
+        for title, episode in zip(("Before", "After"), pair, strict=True):
+            verdict = "correct" if episode.correct else "wrong"
+            yield Text(f"\n{title} training (reward {episode.reward:.4g}, {verdict})", "bold")
+            yield terminal.exchange_text(episode)

@@ -1,18 +1,21 @@
 """`stream-rl train`: the broker, the learner and the workers, started, kept alive and stopped together."""
 
 import asyncio
+import contextlib
 import errno
 import os
 
 from stream_rl.broker.embedded.server import EmbeddedBroker
 from stream_rl.broker.log import Log
-from stream_rl.broker.opening import open_log
+from stream_rl.broker.opening import own_log
 from stream_rl.concurrency import in_thread, run_all, run_beside
 from stream_rl.config import Config
 from stream_rl.config.checks import require_trainable
 from stream_rl.data.sources import load_run_data
 from stream_rl.errors import InputError
+from stream_rl.escaping import one_line
 from stream_rl.launcher.launch import Service, plan_services
+from stream_rl.launcher.notices import Mailbox, Notice
 from stream_rl.launcher.progress import ProgressView
 from stream_rl.launcher.resources import available_cores, divide_cores, thread_environment, visible_gpus
 from stream_rl.launcher.restarts import Deaths, disk_full
@@ -48,7 +51,7 @@ async def train(config: Config, view: ProgressView) -> None:
 
 async def _train_in(folder: RunFolder, config: Config, services: list[Service], view: ProgressView) -> None:
     broker = EmbeddedBroker(folder.path)
-    async with open_log(config, "owner", broker) as log:
+    async with own_log(config, broker) as log:
         await ensure_topics(log, config)
         ledger = await Ledger.read(log, Topics(config.run.name), history=False)
         ledger.check_owner(folder)
@@ -63,29 +66,56 @@ async def _train_in(folder: RunFolder, config: Config, services: list[Service], 
             await run_beside(running, view.follow())
 
 
-async def _supervise(folder: RunFolder, services: list[Service], broker: EmbeddedBroker, view: ProgressView) -> None:
-    """Until the learner has ended the run."""
-    deaths, children = Deaths(folder.path), []
+class _Supervised:
+    """A service with its present process."""
 
-    def note(dead: Child) -> None:
-        view.say(f"The {dead.name} {deaths.record(dead, view.updates)}. Starting it again.", "yellow")
+    def __init__(self, service: Service, mailbox: Mailbox, view: ProgressView) -> None:
+        self._service = service
+        self._mailbox = mailbox
+        self._view = view
+        self.error: Notice | None = None
+        self.start()
 
-    try:
-        for service in services:
-            children.append(service.start())
-        while children[0].exit_status != 0:
-            for index, child in enumerate(children):
-                if child.exit_status:
-                    note(child)
-                    await child.stop()
-                    children[index] = services[index].start()
-            if broker.process is not None and broker.process.exit_status is not None:
-                note(broker.process)
-                await broker.restart()
-            await asyncio.sleep(0.1)
-        await run_all([child.wait(_WORKER_EXIT_DEADLINE) for child in children])
-    finally:
-        await asyncio.gather(*(child.stop() for child in children))
+    def start(self) -> None:
+        name, command, env, log = self._service
+        self.process = Child(name, command, log, env | self._mailbox.environment)
+
+    def read_notices(self) -> None:
+        for notice in self._mailbox.take():
+            if notice.exit_status is None:
+                self._view.say(f"{self._service.name}: {one_line(notice.text)}", "yellow")
+            else:
+                self.error = self.error or notice
+
+
+async def _supervise(folder: RunFolder, plan: list[Service], broker: EmbeddedBroker, view: ProgressView) -> None:
+    """Start the services, and start again whatever dies, until the learner has ended the run."""
+    deaths, services = Deaths(folder.path), list[_Supervised]()
+
+    def note(dead: Child, error: Notice | None = None) -> None:
+        view.say(f"The {dead.name} {deaths.record(dead, view.updates, error)}. Starting it again.", "yellow")
+
+    with contextlib.ExitStack() as mailboxes:
+        try:
+            for planned in plan:
+                services.append(_Supervised(planned, mailboxes.enter_context(Mailbox.open()), view))
+            while services[0].process.exit_status != 0:
+                for service in services:
+                    has_died = bool(service.process.exit_status)  # asked first, so that its last notice is there
+                    service.read_notices()
+                    if has_died:
+                        note(service.process, service.error)
+                        await service.process.stop()
+                        service.start()
+                if broker.process is not None and broker.process.exit_status is not None:
+                    note(broker.process)
+                    await broker.restart()
+                await asyncio.sleep(0.1)
+            await run_all([service.process.wait(_WORKER_EXIT_DEADLINE) for service in services])
+        finally:
+            await asyncio.gather(*(service.process.stop() for service in services))
+            for service in services:
+                service.read_notices()
 
 
 async def _in_this_process(config: Config, log: Log) -> None:

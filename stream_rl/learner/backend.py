@@ -133,19 +133,13 @@ class Backend:
         self._updater, self._version = Updater(_loader(self._config), self._config, self._ranks), 0
         self._companions = lora.companion_files(self._updater.model.model, self._config.model.name)
 
-    @property
-    def _run_id(self) -> str:
-        identity = self._folder.identity()
-        assert identity is not None
-        return identity.id
-
     @functools.cached_property
     def _checkpoints(self) -> Checkpoints:
-        return Checkpoints(self._folder.checkpoints, self._run_id, self._weights_file)
+        return Checkpoints(self._folder.checkpoints, self._folder.run_id, self._weights_file)
 
     @functools.cached_property
     def _publisher(self) -> Publisher:
-        return Publisher(self._store, self._run_id, self._config.weights.full_every)
+        return Publisher(self._store, self._folder.run_id, self._config.weights.full_every)
 
 
 def follow(config: Config) -> None:

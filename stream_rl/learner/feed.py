@@ -39,11 +39,6 @@ class Feed:
         self._now = asyncio.get_running_loop().time
         self._group_completed = asyncio.Event()
 
-    @property
-    def _version(self) -> int:
-        assert self._ledger.latest is not None
-        return self._ledger.latest.number
-
     async def restore(self) -> None:
         """Rebuild the state from the log."""
         needed: dict[int, int] = {}
@@ -86,7 +81,7 @@ class Feed:
 
     async def admit(self) -> None:
         """Admit every batch that the ledger's version allows."""
-        while batch := self._scheduler.admit(self._version, self._now(), self._steps_offsets):
+        while batch := self._scheduler.admit(self._ledger.version.number, self._now(), self._steps_offsets):
             await self._send(batch)
 
     async def admit_validation(self, version: int, tasks: Sequence[bytes]) -> None:
@@ -108,7 +103,7 @@ class Feed:
         async with self._log.reader(topic, start) as reader, self._log.writer() as producer:
             await self._read_inbox(reader)
             while True:
-                if messages := list(itertools.islice(unseen, scheduler.shortfall(self._version))):
+                if messages := list(itertools.islice(unseen, scheduler.shortfall(self._ledger.version.number))):
                     await producer.write(messages)
                     await self._read_inbox(reader)
                 await self.admit()
@@ -121,7 +116,7 @@ class Feed:
         """Up to its present end, or until the scheduler has all it can use."""
         async for records in reader.drain():
             await self._offer(records)
-            if not self._scheduler.has_room and not self._scheduler.shortfall(self._version):
+            if not self._scheduler.has_room and not self._scheduler.shortfall(self._ledger.version.number):
                 return
 
     async def _offer(self, records: list[Record]) -> None:

@@ -1,15 +1,13 @@
 """The learner's metrics. All but its idle time come from the log, so a restart does not reset them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from stream_rl.episodes import EndReason
-from stream_rl.insight.queues import Queues
 from stream_rl.stream.ledger import Ledger
-from stream_rl.telemetry.server import lag_metric
 from stream_rl.telemetry.stopwatch import Stopwatch
 
 LEARNER_IDLE = Stopwatch()
@@ -39,7 +37,7 @@ class LearnerMetrics:
         self._tokens = 0
         self._from_log: list[Metric] = []
 
-    def update(self, ledger: Ledger, queues: Queues) -> None:
+    def update(self, ledger: Ledger, queues: Iterable[Metric]) -> None:
         """An update counts once, however often the ledger is read."""
         for number, update in ledger.updates.items():
             if number > self._counted:
@@ -48,7 +46,7 @@ class LearnerMetrics:
                 self._groups = {outcome: count + row[outcome] for outcome, count in self._groups.items()}
                 self._episodes.update(row["end_reasons"])
                 self._tokens += row["trained_tokens"]
-        self._from_log = [*self._learning(ledger), *self._counts(), *_queues(queues)]
+        self._from_log = [*self._learning(ledger), *self._counts(), *queues]
 
     def collect(self) -> Iterator[Metric]:
         yield CounterMetricFamily("stream_rl_idle_seconds", "Time spent waiting for work.", LEARNER_IDLE.ran)
@@ -74,10 +72,3 @@ class LearnerMetrics:
                 family.add_metric([value], count)
             yield family
         yield CounterMetricFamily("stream_rl_trained_tokens", "Tokens trained on.", self._tokens)
-
-
-def _queues(queues: Queues) -> Iterator[Metric]:
-    yield lag_metric({"tasks": queues.tasks_waiting, "tasks.ready": queues.unsampled.total()})
-    yield GaugeMetricFamily("stream_rl_open_groups", "Groups admitted and not yet consumed.", queues.open.total())
-    yield GaugeMetricFamily("stream_rl_workers", "Workers that take tasks.", queues.workers)
-    yield CounterMetricFamily("stream_rl_dead_letters", "Records that could not be used.", queues.dead_letters)

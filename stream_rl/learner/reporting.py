@@ -114,7 +114,8 @@ class Reporter:
         self._folder = folder
         self._chat = chat
         self._track = track
-        self.status: Callable[[], str] = lambda: "starting"
+        self.status: str | Callable[[], str] = "starting"
+        """What the learner is doing, or a function that says what it is waiting for."""
 
     async def rebuild_metrics(self, log: Log, ledger: Ledger) -> None:
         # An in-memory log starts at its checkpoint, so the rows up to there exist only in the file.
@@ -155,7 +156,7 @@ class Reporter:
         """Keep status.txt current, and say so when a wait is long."""
         written, remind_at = "", 0.0
         while True:
-            if (status := self.status()) != written:
+            if (status := self.status() if callable(self.status) else self.status) != written:
                 write_atomically(self._folder.status, f"{status}\n".encode(), durable=False)
                 written, remind_at = status, time.monotonic() + _FIRST_REMINDER
             elif status.startswith("waiting") and time.monotonic() > remind_at:

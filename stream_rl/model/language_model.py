@@ -51,11 +51,6 @@ class LanguageModel(torch.nn.Module):
         for layer in self.layers:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
-    def sparsify_embedding_gradient(self) -> None:
-        """If the head is tied, add the few rows that a pass looked up to its gradient, not a whole matrix of zeros."""
-        embedding = self.model.get_input_embeddings()
-        embedding.sparse = embedding.weight is self.model.get_output_embeddings().weight
-
     def try_sparse_attention(self, dtype: torch.dtype) -> None:
         self._sparse = self.takes_trees and sparse_attention.works(self._attention_shapes, dtype, self.device)
 

@@ -9,28 +9,12 @@ import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 
-from stream_rl.config.schema import ModelConfig
 from stream_rl.errors import InputError, StreamRLError, describe
 
 WEIGHTS_FILE = "model.safetensors"
 
 # from_pretrained changes torch's global state while it runs, and an in-memory run loads on two threads.
 _loading = threading.Lock()
-
-
-def pick_device(config: ModelConfig) -> torch.device:
-    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if config.device == "auto":
-        return torch.device(next(name for name, present in available.items() if present))
-    if not available[config.device]:
-        raise InputError(f"model.device is {config.device}, but torch finds no such device.")
-    return torch.device(config.device)
-
-
-def pick_dtype(config: ModelConfig) -> str:
-    if config.dtype != "auto":
-        return config.dtype
-    return "bfloat16" if pick_device(config).type == "cuda" and torch.cuda.is_bf16_supported() else "float32"
 
 
 def load_model(folder: Path, dtype: str) -> Any:

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 import faust
 from faust.contrib.asgi import faust_app_running
 
-from stream_rl.broker.kafka_connection import connection_options
-from stream_rl.broker.log import MAX_RECORD_BYTES, Log, Message, Reader, Record, TopicSpec
+from stream_rl.broker.kafka import KafkaLog
+from stream_rl.broker.log import MAX_RECORD_BYTES, Message, Record, TopicSpec
 from stream_rl.broker.offsets import Offsets
 from stream_rl.concurrency import run_all
 from stream_rl.config import Config
@@ -22,7 +22,7 @@ from stream_rl.errors import InputError, StreamRLError, describe
 from stream_rl.monitor.metrics import MonitorMetrics
 from stream_rl.monitor.tallies import TALLIES, GroupTally, Totals
 from stream_rl.stream.events import STEPS, EpisodeEnded, read_events
-from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.ledger import Ledger, LedgerFollower
 from stream_rl.stream.stats import STATS, Stats, key_of
 from stream_rl.stream.topics import Topics, ensure_topics
 from stream_rl.telemetry.server import serving
@@ -32,7 +32,7 @@ _MAX_UNWRITTEN = 5000
 logger = logging.getLogger(__name__)
 
 
-async def run_monitor(config: Config, log: Log) -> None:
+async def run_monitor(config: Config, log: KafkaLog) -> None:
     topics, metrics = Topics(config.run.name), MonitorMetrics()
     async with serving(config.telemetry, metrics):
         partitions = (await ensure_topics(log, config))[topics.steps]
@@ -41,7 +41,7 @@ async def run_monitor(config: Config, log: Log) -> None:
             raise InputError(f"{topics.monitor_changelog} must have as many partitions as {topics.steps}.")
         threading.excepthook = _report_thread_error
         with tempfile.TemporaryDirectory() as folder:  # Faust wants one, though its table is in memory
-            await Monitor(config, log, _new_app(config, log.address, partitions, folder), metrics).run()
+            await Monitor(config, log, _new_app(config, log.connection.options, partitions, folder), metrics).run()
 
 
 def _report_thread_error(failure: threading.ExceptHookArgs) -> None:
@@ -50,8 +50,7 @@ def _report_thread_error(failure: threading.ExceptHookArgs) -> None:
         logger.error("A thread failed: %s", describe(failure.exc_value))
 
 
-def _new_app(config: Config, address: str, partitions: int, folder: str) -> faust.App:
-    options = connection_options(config, address)
+def _new_app(config: Config, options: dict[str, Any], partitions: int, folder: str) -> faust.App:
     return faust.App(
         Topics(config.run.name).monitor_group,
         broker=[f"kafka://{server}" for server in options["bootstrap_servers"]],
@@ -79,8 +78,7 @@ def _credentials(options: dict[str, Any]) -> Any:
 
 
 class Monitor:
-    def __init__(self, config: Config, log: Log, app: faust.App, metrics: MonitorMetrics) -> None:
-        self._config = config
+    def __init__(self, config: Config, log: KafkaLog, app: faust.App, metrics: MonitorMetrics) -> None:
         self._log = log
         self._app = app
         self._metrics = metrics
@@ -161,12 +159,12 @@ class Monitor:
         await self._recovered.wait()
         async with (
             self._log.writer() as writer,
-            self._log.reader(topics.weights) as weights,
-            Offsets.open(self._config, self._log.address) as offsets,
+            Ledger(topics.weights, history=False).following(self._log) as follower,
+            self._log.offsets() as offsets,
         ):
-            ledger, tasks = Ledger(topics.weights, history=False), self._totals.task_stats()
+            ledger, tasks = follower.ledger, self._totals.task_stats()
             while True:
-                lag = await self._look(offsets, weights, ledger)
+                lag = await self._look(offsets, follower)
                 if self._changed:
                     self._changed, tasks = False, self._totals.task_stats()
                     current: list[Stats] = [*self._totals.window_stats(), tasks]
@@ -176,11 +174,11 @@ class Monitor:
                 self._metrics.update(self._totals.windows, tasks, lag, run_ended=ledger.ended is not None)
                 await asyncio.sleep(_INTERVAL)
 
-    async def _look(self, offsets: Offsets, weights: Reader, ledger: Ledger) -> int:
+    async def _look(self, offsets: Offsets, follower: LedgerFollower) -> int:
         """Read on in the ledger, and return the lag. Faust would wait for a dead broker for ever, but this does not."""
         topics = self._topics
         committed = await offsets.committed(topics.monitor_group, topics.steps)
         ends = await offsets.ends(topics.steps)
-        while records := await weights.poll(0):
-            ledger.feed(records)
+        while await follower.poll(0):
+            continue
         return sum(end - committed.get(partition, 0) for partition, end in ends.items())

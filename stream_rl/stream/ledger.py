@@ -1,8 +1,14 @@
-"""What the `weights` topic says about a run."""
+"""The ledger: what the `weights` topic says about a run.
 
-from collections.abc import Iterable
+The topic has one partition and one writer at a time, so its records are in one order that everyone sees. An update
+counts from the moment that its record is there, and not before. Files, metrics and checkpoints follow from the ledger
+and never lead it, so any process can rebuild the run's state by folding the ledger's events from the start.
+"""
 
-from stream_rl.broker.log import Log, Record, read_all
+import contextlib
+from collections.abc import AsyncIterator
+
+from stream_rl.broker.log import Log, Reader, Record
 from stream_rl.errors import InputError
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream.events import LEDGER, LedgerEvent, Round, RunEnded, RunOpened, Updated, Validated, Version
@@ -15,6 +21,8 @@ class Ledger:
     def __init__(self, topic: str, *, history: bool = True) -> None:
         self.topic = topic
         self._history = history
+        self.next_offset = 0
+        """Every event below this offset has been applied."""
         self.opened: RunOpened | None = None
         self.first_version = 0
         """Above 0 only for an in-memory log that resumed from a checkpoint."""
@@ -30,13 +38,24 @@ class Ledger:
     @classmethod
     async def read(cls, log: Log, topics: Topics, *, history: bool = True) -> "Ledger":
         ledger = cls(topics.weights, history=history)
-        async for records in read_all(log, topics.weights):
-            ledger.feed(records)
+        await ledger.read_on(log)
         return ledger
 
-    def feed(self, records: Iterable[Record]) -> None:
-        for _, event in LEDGER.decode_all(self.topic, records):
-            self.apply(event)
+    async def read_on(self, log: Log) -> None:
+        """Read from where this ledger stands to the present end."""
+        async with self.following(log) as follower:
+            await follower.catch_up()
+
+    @contextlib.asynccontextmanager
+    async def following(self, log: Log) -> AsyncIterator["LedgerFollower"]:
+        async with log.reader(self.topic, {0: self.next_offset}) as reader:
+            yield LedgerFollower(self, reader)
+
+    @property
+    def version(self) -> Version:
+        """The newest version of a run that has been opened."""
+        assert self.latest is not None
+        return self.latest
 
     def apply(self, event: LedgerEvent) -> None:
         match event:
@@ -79,3 +98,25 @@ class Ledger:
                 f"The run in {folder.path} has made progress, but this broker's {self.topic} is empty. "
                 "Give the broker that the run began on, or a new run.dir to start afresh."
             )
+
+
+class LedgerFollower:
+    """Keeps a ledger up to date through one open reader."""
+
+    def __init__(self, ledger: Ledger, reader: Reader) -> None:
+        self.ledger = ledger
+        self._reader = reader
+
+    async def catch_up(self) -> None:
+        async for records in self._reader.drain():
+            self._apply(records)
+
+    async def poll(self, timeout: float) -> bool:
+        """Apply what arrives within this time, and say whether anything did."""
+        self._apply(records := await self._reader.poll(timeout))
+        return bool(records)
+
+    def _apply(self, records: list[Record]) -> None:
+        for record, event in LEDGER.decode_all(self.ledger.topic, records):
+            self.ledger.apply(event)
+            self.ledger.next_offset = record.offset + 1

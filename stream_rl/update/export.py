@@ -33,9 +33,8 @@ def write_model(config: Config, checkpoint: Path, output: Path) -> None:
 def export(config: Config, version: int | None, output: Path | None) -> tuple[int, Path]:
     """Write a run's checkpoint, by default its newest, as a model. Return its version and where it went."""
     folder = RunFolder(config)
-    if (identity := folder.check()) is None:
-        raise InputError(f"There is no run in {folder.path}.")
-    checkpoints = Checkpoints(folder.checkpoints, identity.id)
+    folder.require_run()
+    checkpoints = Checkpoints(folder.checkpoints, identity.id if (identity := folder.check()) else "")
     if not (versions := checkpoints.versions()):
         raise InputError(f"{folder.path} has no checkpoint yet. One is saved every train.checkpoint_every updates.")
     if (version := versions[-1] if version is None else version) not in versions:

@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from stream_rl.config.schema import ModelConfig
-from stream_rl.model.loading import pick_device, pick_dtype
+from stream_rl.model.machine import for_this_machine
 
 T = TypeVar("T")
 
@@ -26,8 +26,9 @@ class Ranks:
     """Make it on the thread that computes: the current CUDA device belongs to a thread."""
 
     def __init__(self, config: ModelConfig) -> None:
-        self.dtype = pick_dtype(config)
-        self.accelerator = Accelerator(cpu=pick_device(config).type == "cpu", mixed_precision="no")
+        config = for_this_machine(config)
+        self.dtype: str = config.dtype
+        self.accelerator = Accelerator(cpu=config.device == "cpu", mixed_precision="no")
         self.count: int = self.accelerator.num_processes
         self.index: int = self.accelerator.process_index
         self.device = torch.device("cpu") if self.accelerator.device.type == "cpu" else self.accelerator.device

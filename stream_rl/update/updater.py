@@ -12,7 +12,7 @@ import torch
 
 from stream_rl.config import Config
 from stream_rl.config.learning import AlgorithmConfig
-from stream_rl.cpu.deferred_gradients import DeferredGradients
+from stream_rl.cpu.models import tune_for_training
 from stream_rl.episodes import Episode
 from stream_rl.model.language_model import LanguageModel
 from stream_rl.model.lora import add_adapters, trained_parameters
@@ -54,10 +54,9 @@ class Updater:
         if on_gpu if checkpointing is None else checkpointing:
             self.model.checkpoint_layers()
         self._deferred = None
-        if ranks.count == 1 and ranks.device.type == "cpu":  # the exchanges between ranks expect plain gradients
-            self.model.sparsify_embedding_gradient()
-            if ranks.dtype == "float32" and not config.model.lora.rank:
-                self._deferred = DeferredGradients(self.model)
+        if ranks.count == 1 and ranks.device.type == "cpu":
+            in_float32 = ranks.dtype == "float32" and not config.model.lora.rank
+            self._deferred = tune_for_training(self.model.model, all_weights_in_float32=in_float32)
         policy = Policy(self.model, critic=config.algorithm.name == "ppo")
         self._policy = Parallel(policy, ranks, fsdp=config.learner.fsdp)
         if on_gpu:

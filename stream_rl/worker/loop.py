@@ -1,4 +1,8 @@
-"""The worker: takes groups from `tasks.ready`, rolls them out, and streams every step to `steps`."""
+"""The worker's loop: follow the ledger, keep the sampler on its newest version, and play the groups that arrive.
+
+A worker keeps nothing that the log lacks, so any worker can die at any moment and another takes its groups over.
+dispatcher.py decides which groups run, and attempt.py plays one.
+"""
 
 import asyncio
 import contextlib
@@ -21,7 +25,9 @@ from stream_rl.rollout.episode import EpisodeRunner
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream.connection import through_outages, watch_topics
 from stream_rl.stream.events import AttemptReleased
+from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.topics import Topics, ensure_topics
+from stream_rl.telemetry.server import serving
 from stream_rl.weights.cache import WeightCache, own_folder
 from stream_rl.weights.store import BadWeightsError, StoreError, WeightStore
 from stream_rl.worker.attempt import Rollout
@@ -37,15 +43,16 @@ logger = logging.getLogger(__name__)
 
 async def run_worker(config: Config, log: Log) -> None:
     require_trainable(config)
-    runner = await in_thread(EpisodeRunner.from_config, config)
-    policy = await in_thread(TokenPolicy.from_config, config)
-    return_freed_memory()
-    try:
-        with cached_weights(config) as fetch:
-            await policy.sampler.start()
-            await Worker(config, log, runner, policy, fetch).run()
-    finally:
-        await policy.sampler.close()
+    async with serving(config.telemetry, WORKER):
+        runner = await in_thread(EpisodeRunner.from_config, config)
+        policy = await in_thread(TokenPolicy.from_config, config)
+        return_freed_memory()
+        try:
+            with cached_weights(config) as fetch:
+                await policy.sampler.start()
+                await Worker(config, log, runner, policy, fetch).run()
+        finally:
+            await policy.sampler.close()
 
 
 @contextlib.contextmanager
@@ -63,6 +70,7 @@ class Worker:
         self._policy = policy
         self._fetch = fetch
         self._topics = Topics(config.run.name)
+        self._ledger = Ledger(self._topics.weights, history=False)
         self._name = f"{socket.gethostname()}:{os.getpid()}"
         self._unsent: list[tuple[int, AttemptReleased]] = []
         self._bad_loads = 0
@@ -72,16 +80,17 @@ class Worker:
         logger.info("The run is over")
 
     async def _session(self) -> None:
+        """Work through one set of Kafka clients, until the run is over or the broker fails them."""
         config, topics = self._config, self._topics
         await ensure_topics(self._log, config)
         async with (
             self._log.writer() as producer,
             contextlib.aclosing(BatchingWriter(producer)) as writer,
-            self._log.reader(topics.weights) as ledger,
+            self._ledger.following(self._log) as follower,
         ):
             await writer.write([message(topics.steps, *release) for release in self._unsent])
             self._unsent.clear()
-            watcher = WeightWatcher(ledger, topics.weights, config.train.updates, self._policy.sampler, self._fetch)
+            watcher = WeightWatcher(follower, config.train.updates, self._policy.sampler, self._fetch)
             await watcher.catch_up()
             logger.info("Waiting for the learner to publish a version on %s", topics.weights)
             while not watcher.run_is_over:

@@ -1,4 +1,8 @@
-"""Keeps a worker's sampler on the newest version, and on none that it cannot verify."""
+"""Keeps a worker's sampler on the newest version, and on none that it cannot verify.
+
+The sampler is paused for a swap, and resumes only after the files' checksums and the version's probe have passed. So
+each token that it labels with a version came from that version's weights or from later ones.
+"""
 
 import asyncio
 import logging
@@ -6,10 +10,9 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from stream_rl.broker.log import Reader
 from stream_rl.inference.base import Sampler
 from stream_rl.stream.events import Version, WeightFiles
-from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.ledger import LedgerFollower
 from stream_rl.weights.probe import check_probe
 from stream_rl.weights.store import BadWeightsError
 from stream_rl.worker.metrics import WORKER
@@ -20,9 +23,9 @@ logger = logging.getLogger(__name__)
 
 
 class WeightWatcher:
-    def __init__(self, reader: Reader, topic: str, updates: int, sampler: Sampler, fetch: Fetch) -> None:
-        self._reader = reader
-        self._ledger = Ledger(topic, history=False)
+    def __init__(self, follower: LedgerFollower, updates: int, sampler: Sampler, fetch: Fetch) -> None:
+        self._follower = follower
+        self._ledger = follower.ledger
         self._updates = updates
         self._sampler = sampler
         self._fetch = fetch
@@ -43,8 +46,7 @@ class WeightWatcher:
 
     async def refresh(self, timeout: float = 0.0) -> None:
         """Read the ledger and swap to its newest version. Raise what keeps the sampler from serving that."""
-        if records := await self._reader.poll(timeout):
-            self._ledger.feed(records)
+        if await self._follower.poll(timeout):
             await self._read_to_end()  # what the client fetched ahead may be old by now
         while (latest := self._ledger.latest) != self.serving and latest is not None and not self.run_is_over:
             try:
@@ -66,8 +68,7 @@ class WeightWatcher:
         self.serving = None
 
     async def _read_to_end(self) -> None:
-        async for records in self._reader.drain():
-            self._ledger.feed(records)
+        await self._follower.catch_up()
         self.run_is_over = self._ledger.ended is not None
 
     async def _swap(self, version: Version) -> None:

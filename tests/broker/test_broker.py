@@ -15,7 +15,7 @@ from stream_rl.broker.embedded import jars
 from stream_rl.broker.embedded.server import EmbeddedBroker
 from stream_rl.broker.kafka import KafkaLog
 from stream_rl.broker.log import Message, TopicSpec, read_all
-from stream_rl.broker.opening import open_log
+from stream_rl.broker.opening import own_log
 from stream_rl.config.deployment import KafkaConfig
 from stream_rl.errors import InputError, StreamRLError
 from stream_rl.processes import free_port
@@ -76,12 +76,13 @@ def test_an_altered_jar_is_refused_and_not_kept(mirror, tmp_path):
 
 
 async def test_only_a_new_auto_run_falls_back_to_memory(mirror, make_config, warnings):
-    async with open_log(make_config(), "owner") as log:
+    broker = EmbeddedBroker(RunFolder(make_config()).path)
+    async with own_log(make_config(), broker) as log:
         assert log.address == "memory" and "no outside producers" in warnings()
     RunFolder(make_config()).claim(in_memory=False)
     for config in (make_config(), make_config("broker=embedded")):
         with pytest.raises(jars.JarsUnavailableError, match="STREAM_RL_MAVEN_MIRROR"):
-            async with open_log(config, "owner"):
+            async with own_log(config, broker):
                 pass
 
 

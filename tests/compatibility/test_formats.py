@@ -1,5 +1,6 @@
 """What is stored must stay readable. The files in golden/ are never rewritten; a new format adds new ones."""
 
+import re
 import runpy
 import shutil
 
@@ -61,10 +62,11 @@ def test_a_checkpoint_under_another_versions_name_is_not_restored(tmp_path, warn
     assert "000002 holds version 1" in warnings()
 
 
-def test_a_format_1_run_folder_and_its_checkpoint_still_open(tmp_path):
+def test_a_format_1_run_folder_and_its_checkpoint_still_open(tmp_path, tiny_model):
     folder = RunFolder(load_config(shutil.copytree(GOLDEN / "run-1", tmp_path / "run")))
     assert (summarize(folder).updates, folder.check().name) == (1, "golden")
-    assert any("After training" in line for line in before_and_after(folder))
+    shown = "\n".join(text.plain for text in before_and_after(load_config(folder.path, [f"model.name={tiny_model}"])))
+    assert re.search(r"After training .*\n +user +What is 876 plus 64\?\n +assistant +<tool_call>", shown), shown
 
     restored, retrained = Experiment(golden_model()), Experiment(golden_model())
     assert Checkpoints(folder.checkpoints, folder.identity().id).restore(restored.updater.state, None) == 1

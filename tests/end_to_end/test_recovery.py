@@ -118,7 +118,7 @@ async def test_outages_are_ridden_out_and_never_held_against_a_task(make_config,
         return await write(self, messages)
 
     monkeypatch.setattr(_Writer, "write", write)
-    monkeypatch.setattr(connection, "_RECONNECT_DELAY", 0.02)
+    monkeypatch.setattr(connection, "_LONGEST_WAIT", 0.02)
     run = Cluster(make_config(*TEN_STEPS, "train.updates=2", "env.args.pause=0.1", "rollout.max_staleness=0"))
     await run.ledger()
     async with running(run.run()) as (whole,):

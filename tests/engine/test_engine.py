@@ -16,10 +16,10 @@ from stream_rl import (
     Trajectory,
     compute_pass_at_k,
     math_reward_fn,
+    retrying,
     save_trajectories,
 )
 from stream_rl.errors import InputError, StreamRLError
-from stream_rl.inference import endpoint
 from stream_rl.processes import free_port
 from tests.support.games import LetterGame
 from tests.support.models import tiny_tokenizer
@@ -30,7 +30,7 @@ TASK = {"question": "6 * 7", "ground_truth": "42"}
 
 @pytest.fixture(autouse=True)
 def quick_and_keyless(monkeypatch):
-    monkeypatch.setattr(endpoint, "_DELAYS", (0.01, 0.01))
+    monkeypatch.setattr(retrying, "FIRST_WAIT", 0.001)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
 
 

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from stream_rl.errors import InputError, StreamRLError
+from stream_rl.launcher.notices import Mailbox, Notice, send
 from stream_rl.launcher.restarts import MAX_DEATHS, Deaths
 from stream_rl.processes import Child
 from tests import chaos
@@ -41,12 +42,27 @@ async def died(tmp_path, script):
 
 async def test_the_supervisor_gives_up_with_the_cause_when_a_process_keeps_dying(tmp_path):
     with pytest.raises(InputError, match="^no such model$"):  # what is known to be wrong stays wrong
-        Deaths(tmp_path).record(await died(tmp_path, "echo 'Error: no such model'; exit 2"), 0)
+        Deaths(tmp_path).record(await died(tmp_path, "exit 2"), 0, Notice("no such model", 2))
+    assert "status 1" in Deaths(tmp_path).record(await died(tmp_path, "echo 'Error: a tool printed this'; exit 1"), 0)
     deaths, child = Deaths(tmp_path), await died(tmp_path, "echo 'KeyError: 7'; exit 1")
     for update in range(2 * MAX_DEATHS):
         assert "KeyError: 7" in deaths.record(child, min(update, MAX_DEATHS + 1))
     with pytest.raises(StreamRLError, match=f"died {MAX_DEATHS} times with no update in between.*KeyError: 7"):
         deaths.record(child, MAX_DEATHS + 1)
+
+
+def test_notices_arrive_whole_and_nobody_waits_for_a_train_that_has_gone(monkeypatch):
+    notices = [Notice('two\nlines {"text": 1} \udcff'), Notice("the end", 2)]
+    with Mailbox.open() as mailbox:
+        ((variable, pipe),) = mailbox.environment.items()
+        monkeypatch.setenv(variable, pipe)
+        with open(pipe, "w") as killed:
+            killed.write('{"text": "cut sh')
+        assert mailbox.take() == []
+        for notice in notices:
+            send(notice)
+        assert mailbox.take() == notices
+    send(notices[0])
 
 
 # In a mount namespace of its own: train on a small disk, fill it, wait for the end, and save what is on it.

@@ -9,7 +9,6 @@ import pytest
 
 from stream_rl.broker.kafka import KafkaLog
 from stream_rl.broker.log import Message
-from stream_rl.broker.offsets import Offsets
 from stream_rl.episodes import LOGPROB, TOKEN, Ending, EndReason, TokenStep, pack
 from stream_rl.monitor.metrics import MAX_SOURCES, MonitorMetrics
 from stream_rl.monitor.tallies import TALLIES, GroupTally, Sums, Totals, Window
@@ -109,7 +108,7 @@ async def test_on_kafka_it_recovers_its_table_after_a_kill_in_mid_stream(broker,
         return await published_stats(log, topics) == expected
 
     output, command = tmp_path / "monitor.log", ("monitor", config_file, f"broker={broker}")
-    async with log.writer() as writer, Offsets.open(config, broker) as offsets:
+    async with log.writer() as writer, log.offsets() as offsets:
         await writer.write([Message(topics.ready, READY.encode(group)) for group, _ in groups] + messages[:third])
         with started(*command, output=output) as monitor:
             await until(lambda: reaches(third))

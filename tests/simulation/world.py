@@ -30,6 +30,7 @@ DEADLINE = 120
 
 def simulate(seed):
     """Raise if a promise broke. Return how many faults of each kind struck."""
+    random.seed(seed)  # the waits between retries are random
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         return runner.run(World(seed).run())
 

@@ -19,6 +19,7 @@ from stream_rl.model.loading import WEIGHTS_FILE
 from stream_rl.rollout.dialogue import TokenPolicy
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream.events import LEDGER, StepTaken, Updated, Version, WeightFiles
+from stream_rl.stream.ledger import Ledger
 from stream_rl.weights import delta
 from stream_rl.weights.cache import WeightCache, own_folder
 from stream_rl.weights.probe import make_probe
@@ -215,7 +216,7 @@ async def test_a_worker_that_finds_files_gone_jumps_to_the_newest_version(make_c
         return cache.fetch(files)
 
     await announce(1)
-    async with run.log.reader(run.topics.weights) as reader:
-        watcher = WeightWatcher(reader, run.topics.weights, 10, TokenPolicy.from_config(run.config).sampler, overtaken)
+    async with Ledger(run.topics.weights).following(run.log) as follower:
+        watcher = WeightWatcher(follower, 10, TokenPolicy.from_config(run.config).sampler, overtaken)
         await watcher.refresh()
     assert watcher.serving.number == 2

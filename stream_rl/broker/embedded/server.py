@@ -13,7 +13,9 @@ from pathlib import Path
 import filelock
 
 from stream_rl.broker.embedded.jars import classpath
+from stream_rl.broker.kafka_connection import Connection
 from stream_rl.concurrency import in_thread
+from stream_rl.config.deployment import KafkaConfig
 from stream_rl.errors import StreamRLError
 from stream_rl.processes import Child, free_port
 from stream_rl.storage import write_atomically
@@ -120,18 +122,18 @@ class EmbeddedBroker:
 
     def _answering_address(self) -> str | None:
         port = self._last_port()
-        with socket.socket() as probe:
-            return f"127.0.0.1:{port}" if port and probe.connect_ex(("127.0.0.1", port)) == 0 else None
+        return f"127.0.0.1:{port}" if port and _answers(port) else None
 
     async def _start(self, settings: Mapping[str, str]) -> str:
         port = free_port(self._last_port())  # the same address as last time spares outside producers
         self._address_file.unlink(missing_ok=True)
         child = await self._launch(port, settings)
         deadline = time.monotonic() + _START_TIMEOUT
-        while not any("Kafka Server started" in line for line in child.last_output()):
+        while not _answers(port):  # Kafka opens its port last of all
             if await child.wait(0.1) is not None or time.monotonic() > deadline:
                 raise StreamRLError(f"The embedded Kafka broker did not start. See {self._log}.")
         address = f"127.0.0.1:{port}"
+        await Connection(address, KafkaConfig(connect_timeout=_START_TIMEOUT)).check()
         write_atomically(self._address_file, f"{address}\n".encode())
         return address
 
@@ -166,6 +168,11 @@ class EmbeddedBroker:
         file = self._folder / "server.properties"
         file.write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
         return file
+
+
+def _answers(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def _try_acquire(lock: filelock.BaseFileLock) -> bool:

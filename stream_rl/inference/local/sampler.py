@@ -12,14 +12,14 @@ import torch
 
 from stream_rl.concurrency import CallThread, cancel_all
 from stream_rl.config import Config
-from stream_rl.cpu.narrow_linear import favour_few_rows
+from stream_rl.cpu.models import tune_for_sampling
 from stream_rl.episodes import Sampling
 from stream_rl.errors import describe
 from stream_rl.inference.base import Reply, Request, SamplerError
 from stream_rl.inference.local.decoders import Decoder, PlainDecoder, Sequence, TreeDecoder
 from stream_rl.inference.local.drawing import draw
 from stream_rl.model.language_model import LanguageModel
-from stream_rl.model.loading import WEIGHTS_FILE, copy_weights, end_token_ids, load_model, pick_device, pick_dtype
+from stream_rl.model.loading import WEIGHTS_FILE, copy_weights, end_token_ids, load_model
 from stream_rl.model.lora import ADAPTER_FILE, add_adapters, trained_parameters
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class TransformersSampler:
     """
 
     def __init__(self, model: Any, end_ids: abc.Set[int], cache_tokens: int | None = None) -> None:
-        favour_few_rows(model)
+        tune_for_sampling(model)
         self._model = LanguageModel(model)
         self._end_ids = end_ids
         self.max_length = int(getattr(self._model.config, "max_position_embeddings", None) or 2**31)
@@ -58,8 +58,8 @@ class TransformersSampler:
 
     @classmethod
     def from_config(cls, config: Config, folder: Path, tokenizer: Any) -> "TransformersSampler":
-        model = add_adapters(load_model(folder, pick_dtype(config.model)), config.model.lora, config.run.seed)
-        return cls(model.to(pick_device(config.model)), end_token_ids(folder, tokenizer), config.rollout.cache_tokens)
+        model = add_adapters(load_model(folder, config.model.dtype), config.model.lora, config.run.seed)
+        return cls(model.to(config.model.device), end_token_ids(folder, tokenizer), config.rollout.cache_tokens)
 
     async def start(self) -> None:
         """The model is in this process."""

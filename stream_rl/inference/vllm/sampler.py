@@ -18,7 +18,7 @@ from stream_rl.inference.base import Reply, Request, SamplerError
 from stream_rl.inference.vllm.client import Model, RefusedError, VllmClient
 from stream_rl.inference.vllm.server import EXTENSION, VllmServer
 from stream_rl.inference.vllm.settings import objections
-from stream_rl.model.loading import end_token_ids, pick_device, pick_dtype
+from stream_rl.model.loading import end_token_ids
 
 _START_DEADLINE = 1800.0
 _MAX_RELAUNCHES = 3
@@ -35,11 +35,11 @@ class VllmSampler:
     def __init__(self, config: Config, folder: Path, tokenizer: Any) -> None:
         rollout, text = config.rollout, transformers.AutoConfig.from_pretrained(folder).get_text_config()
         self._config = config
-        self._dtype = pick_dtype(config.model)
+        self._dtype = config.model.dtype
         self._end_ids = sorted(end_token_ids(folder, tokenizer))
         wanted = rollout.max_prompt_length + rollout.max_response_length
         self.max_length = min(wanted, int(getattr(text, "max_position_embeddings", None) or wanted))
-        on_gpu = pick_device(config.model).type == "cuda"
+        on_gpu = config.model.device == "cuda"
         self._server = None
         if not rollout.base_url:
             self._server = VllmServer(config, folder, self._dtype, self.max_length, on_gpu=on_gpu)

@@ -1,0 +1,66 @@
+"""One learner's sole right to write a run's ledger and to admit its tasks.
+
+A learner takes the run's transactional id, and from then on Kafka refuses the writes of every earlier learner. It then
+reads the ledger to its end and announces itself there. So the ledger has one writer at a time, and that writer knows
+all that is in it.
+"""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import AsyncIterator
+
+from stream_rl.broker.log import FencedError, Log, Message, OutageError, Writer
+from stream_rl.broker.ordered import OrderedWriter
+from stream_rl.config import Config
+from stream_rl.stream.events import LEDGER, LedgerEvent, RunOpened, Version
+from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.topics import Topics
+
+_SUCCESSOR_GRACE = 3.0
+
+
+class Tenure:
+    def __init__(self, config: Config, log: Log, ledger: Ledger, run_id: str) -> None:
+        self._config = config
+        self._log = log
+        self._run_id = run_id
+        self._id = uuid.uuid4().hex
+        self._is_announced = False
+        self.ledger = ledger
+        self.writer: Writer
+
+    @contextlib.asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        """Raise FencedError once another learner has the run, and OutageError if this one may simply try again."""
+        if self._is_announced:
+            await self._yield_to_a_successor()  # taking the id again would fence it
+        try:
+            async with self._log.writer(Topics(self._config.run.name).learner_id) as writer:
+                self.writer = OrderedWriter(writer)
+                await self._yield_to_a_successor()  # this also reads what the learner just fenced had added
+                yield
+        except FencedError:
+            if not self._is_announced:
+                raise
+            # Kafka also fences a writer whose transaction timed out. The ledger tells that from a successor.
+            await asyncio.sleep(_SUCCESSOR_GRACE)
+            await self._yield_to_a_successor()
+            raise OutageError("Kafka has fenced this learner's writer.") from None
+
+    async def announce(self, version: Version) -> None:
+        config = self._config
+        await self.commit(RunOpened(self._run_id, config.model.name, config.rollout.max_staleness, version, self._id))
+        self._is_announced = True
+
+    async def commit(self, event: LedgerEvent) -> None:
+        (offset,) = await self.writer.write([Message(self.ledger.topic, LEDGER.encode(event))])
+        self.ledger.apply(event)
+        self.ledger.next_offset = offset + 1
+
+    async def _yield_to_a_successor(self) -> None:
+        await self.ledger.read_on(self._log)
+        if (opened := self.ledger.opened) is None:
+            return
+        if opened.run_id != self._run_id or (self._is_announced and opened.learner != self._id):
+            raise FencedError

@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt
 
-.PHONY: install demo test test-vllm chaos simulate bench-trl lint generated pins
+.PHONY: install demo test test-all test-slow test-vllm chaos simulate bench-trl lint generated pins
 
 install: .venv/installed
 
@@ -13,7 +13,13 @@ demo: .venv/installed
 	$(BIN)/stream-rl report examples/calculator.yaml $(ARGS)
 
 test: .venv/installed-dev
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: test test-vllm test-slow
+
+# The real model, a short form of chaos, the compose stack's services, and whatever else starts many processes.
+test-slow: .venv/installed-dev
+	$(PYTEST) -m slow $(ARGS)
 
 test-vllm: .venv/installed-dev .venv-vllm/installed
 	PYTHONDONTWRITEBYTECODE= STREAM_RL_VLLM_PYTHON=$(CURDIR)/.venv-vllm/bin/python $(PYTEST) tests/vllm $(ARGS)

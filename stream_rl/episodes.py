@@ -1,13 +1,4 @@
-"""The nouns that rollout, stream and learner share.
-
-task       what is published: one JSON object
-episode    one try at a task
-step       one model reply and its observation
-group      the episodes of one task
-batch      the groups of one update
-update     one round of training; it turns version k into version k + 1
-staleness  how many versions older than the learner's a token's sampler was
-"""
+"""The nouns that rollout, stream and learner share: steps, endings and episodes. docs/glossary.md defines the words."""
 
 import enum
 from collections.abc import Sequence
@@ -21,7 +12,7 @@ from stream_rl.config import Config
 TOKEN = np.dtype("<u4")
 LOGPROB = np.dtype("<f4")
 MAX_TRIES = 3
-"""For an episode that fails, and for a group whose workers die."""
+"""How often an episode that fails is tried, and how many workers may die on one group."""
 
 
 class EndReason(enum.StrEnum):

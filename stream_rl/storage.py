@@ -50,7 +50,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 def require_unused(folder: Path) -> None:
-    """For a folder that a user named as an output."""
+    """Refuse to write into a folder that a user named as an output, if it already holds something."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is in use. Name a new or empty folder.")
 

@@ -1,4 +1,8 @@
-"""Sharing partitions among workers, so that a join or a leave moves as few as it can. No I/O."""
+"""Shares a topic's partitions among the workers. It does no I/O.
+
+Each partition goes to exactly one worker, the shares differ by at most one, and a worker keeps as many of its present
+partitions as its share allows. So when a worker joins or leaves, only the partitions that must move are interrupted.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import TypeVar

@@ -1,3 +1,5 @@
+"""A writer for the many episodes of one worker."""
+
 import asyncio
 import itertools
 from collections.abc import Sequence

@@ -53,7 +53,7 @@ class Reader(Protocol):
         """The next committed records, or none after `timeout` seconds."""
 
     def drain(self) -> AsyncGenerator[list[Record], None]:
-        """Everything up to the present end."""
+        """Read all records up to where the partitions end now."""
 
 
 class Member(Protocol):
@@ -66,7 +66,7 @@ class Member(Protocol):
         """After a rebalance, records come again from the committed offsets."""
 
     async def commit(self, offsets: Mapping[int, int]) -> bool:
-        """False if a rebalance came in between."""
+        """Store the offsets that the next holder starts from. Return False if a rebalance prevented it."""
 
 
 class Log(Protocol):

@@ -1,3 +1,5 @@
+"""A writer for the learner, whose writes must reach the log in order or not at all."""
+
 import asyncio
 from collections.abc import Sequence
 

@@ -25,6 +25,6 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """For after a peak that will not come again soon, such as loading a model."""
+    """Give freed memory back to the system. Call it after a peak that will not recur, such as loading a model."""
     if _GLIBC is not None:
         _GLIBC.malloc_trim(0)

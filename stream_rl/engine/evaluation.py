@@ -21,7 +21,7 @@ from stream_rl.rollout.dialogue import Dialogue, EndpointDialogue, Lengths, Toke
 from stream_rl.rollout.episode import EpisodeRunner
 
 NewDialogue = Callable[[Sequence[int]], Dialogue]
-"""From a seed."""
+"""Makes the dialogue for one episode, given its seed."""
 Session = Callable[[], AbstractAsyncContextManager[NewDialogue]]
 logger = logging.getLogger(__name__)
 

@@ -16,12 +16,12 @@ class Request(NamedTuple):
     sampling: Sampling
     seed: Sequence[int]
     priority: int = 0
-    """Lower goes first."""
+    """Requests with a lower number are served first."""
 
 
 class Reply(NamedTuple):
     tokens: list[int]
-    """With the end token, if one was sampled."""
+    """The reply's tokens, including the end token if one was sampled."""
     logprobs: list[float]
     version: int
     stopped: bool

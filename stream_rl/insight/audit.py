@@ -1,4 +1,4 @@
-"""Checks the promises against the log, trusting neither scheduler nor assembler."""
+"""Checks the promises against the log. It shares no code with the scheduler or the assembler, so it can catch them."""
 
 from collections import Counter, defaultdict
 

@@ -78,7 +78,7 @@ async def republish(log: Log, topics: Topics, letters: Sequence[Mended]) -> Repu
 
 
 def _message(letter: Mended, topics: Topics, inbox: Inbox) -> Message | None:
-    """None if the inbox has it. A letter keeps its key, unless it has none or the key is what is wrong with it."""
+    """The record to publish, or None if the inbox has it. It keeps its key, unless that is missing or is the fault."""
     if letter.topic != topics.tasks:
         raise TaskError(f"it came from {letter.topic}, and only those of {topics.tasks} can be published again")
     value = letter.value.encode(errors="replace") if isinstance(letter.value, str) else encode_task(letter.value)

@@ -26,7 +26,7 @@ class Conversation(msgspec.Struct, frozen=True):
     episode: int
     validation: bool
     version: int
-    """The one that began it."""
+    """The version that sampled the episode's first step."""
     reward: float
     correct: bool
     end_reason: EndReason
@@ -67,7 +67,7 @@ class LoggedEpisode(NamedTuple):
 
 @dataclass(frozen=True)
 class Filter:
-    """None lets everything through."""
+    """Which episodes to show. A field that is None lets every episode through."""
 
     task: str | None = None
     min_reward: float | None = None
@@ -127,7 +127,7 @@ class EpisodeReader:
             yield cls(log, topics, ready, steps)
 
     async def past(self) -> AsyncIterator[LoggedEpisode]:
-        """Those that have ended and were not yet read, in no order."""
+        """The episodes that have ended and were not yet read, in no particular order."""
         async for records in self._steps.drain():
             for logged in await self._assemble(records):
                 yield logged

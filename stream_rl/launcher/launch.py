@@ -23,7 +23,7 @@ class Service(NamedTuple):
 
 
 def plan_services(config: Config, cores: int, visible_gpus: list[str]) -> list[Service]:
-    """The learner first."""
+    """The services that `train` starts. The learner is the first."""
     folder, rollout, workers = RunFolder(config), config.rollout, count_workers(config)
     threads = divide_cores(cores, workers, rollout.max_staleness)
     gpus = divide_gpus(visible_gpus if config.model.device in ("auto", "cuda") else [], config)

@@ -58,7 +58,7 @@ class Gpus(NamedTuple):
 
 
 def count_workers(config: Config) -> int:
-    """How many `train` starts."""
+    """How many workers `train` starts."""
     rollout = config.rollout
     if rollout.base_url and (rollout.workers > 1 or rollout.gpus):
         raise InputError(

@@ -10,7 +10,7 @@ from stream_rl.launcher.notices import Notice
 from stream_rl.processes import Child
 
 MAX_DEATHS = 10
-"""Of one process, with no update in between. A task that kills its worker takes three."""
+"""How often one service may die with no update in between. A task that kills its worker accounts for three."""
 _FULL_BELOW = 16 * 2**20
 
 

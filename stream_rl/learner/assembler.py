@@ -1,7 +1,9 @@
-"""Steps into episodes, episodes into groups, groups into batches. No I/O.
+"""Assembles steps into episodes, episodes into groups, and groups into batches. It does no I/O.
 
-All events of a group lie in one partition, so the result depends on the log alone: a restarted learner
-assembles the same batches again.
+An episode is the first try that ends as final, with exactly the steps of that try. A group is complete once each of its
+episodes has ended, or once it has failed, and no later event changes it. All of a group's events lie in one partition,
+so their order is the same for every reader. It follows that a restarted learner assembles the very same batches again,
+however often events were repeated and however many workers raced for a group.
 """
 
 from dataclasses import dataclass, field
@@ -36,7 +38,7 @@ class AssembledGroup:
 
     @property
     def why_failed(self) -> str:
-        """Empty if the group has a graded episode."""
+        """Why none of the group's episodes can be trained on. It is empty if one can."""
         return (
             ""
             if self.graded

@@ -29,11 +29,11 @@ from stream_rl.weights.store import WeightStore
 
 
 class Draft(NamedTuple):
-    """A version that is computed and not yet published."""
+    """A version whose weights have been copied out of the model, but not yet written to the weight store."""
 
     number: int
     snapshot: Snapshot | None
-    """None for the weights of `model.name`."""
+    """A copy of the weights. It is None while they are still those of `model.name`."""
     probe: Probe
 
 
@@ -51,7 +51,7 @@ class Backend:
         self._updater: Updater
         self._companions: dict[str, bytes] = {}
         self._version: int | None = None
-        """Of the weights in memory."""
+        """The version of the weights in memory."""
         self._saved: int | None = None
 
     @classmethod

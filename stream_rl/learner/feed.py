@@ -1,4 +1,7 @@
-"""The learner's side of the log: tasks go out through the scheduler, batches come in through the assembler."""
+"""The learner's side of the log: tasks go out through the scheduler, and batches come in through the assembler.
+
+Those two are state machines that do no I/O. The feed does all of it for them, and can rebuild both from the log.
+"""
 
 import asyncio
 import itertools

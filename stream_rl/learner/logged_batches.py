@@ -13,7 +13,7 @@ from stream_rl.stream.events import LEDGER, READY, STEPS, Group, Round, Updated,
 from stream_rl.stream.topics import Topics
 
 _WINDOW = 8
-"""Batches in memory at once."""
+"""How many batches are held in memory at once."""
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Admission: which tasks form the next batch, when, and on which partitions. No I/O.
+"""Decides which tasks form the next batch, when it is admitted, and to which partitions. It does no I/O.
 
 Batch k is fixed when it is admitted, which is once the version reaches k - max_staleness. That version is
 the oldest a worker may sample it with, and the update from version k waits for exactly these groups. So

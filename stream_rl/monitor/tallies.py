@@ -1,4 +1,4 @@
-"""The monitor's arithmetic: events into a tally for each group, tallies into the records of `stats`. No I/O.
+"""The monitor's arithmetic: it adds events to their group's tally, and tallies to the figures. It does no I/O.
 
 A tally is the only thing stored, and adding an event to it twice changes nothing. So however often the log is
 delivered, and wherever a monitor died, the figures are those of one pass over it.

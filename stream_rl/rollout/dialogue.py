@@ -63,7 +63,7 @@ class TokenPolicy:
 
 
 class TokenDialogue:
-    """The first replies are those of `logged`, if it has any."""
+    """An episode's exchange with a sampler. One that continues an interrupted try first gives the `logged` replies."""
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class EndpointDialogue:
         self._lengths = lengths
         self._messages: list[dict[str, Any]] = []
         self._size = 0
-        """Of the prompt, by our own measure."""
+        """The prompt's length in tokens, by our own count or guess."""
         self._context: int | None = None
         """Tokens in the last prompt and reply."""
         self._growth = 0

@@ -1,4 +1,9 @@
-"""From the records of the public `tasks` topic to tasks with ids."""
+"""Turns the records of the public `tasks` topic into tasks with ids. It does no I/O.
+
+A task's id is its record's key, or else its position. An id is accepted once. A later record with that id is a repeat
+if it has the same fields, and is refused if it has others. So a producer can send a task again without having it
+trained twice.
+"""
 
 import hashlib
 from typing import Any, NamedTuple

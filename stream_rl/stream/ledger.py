@@ -25,15 +25,15 @@ class Ledger:
         """Every event below this offset has been applied."""
         self.opened: RunOpened | None = None
         self.first_version = 0
-        """Above 0 only for an in-memory log that resumed from a checkpoint."""
+        """The version that the log begins with. It is above 0 only for an in-memory log that resumed."""
         self.latest: Version | None = None
         self.updates: dict[int, Updated] = {}
         self.validations: dict[int, Validated] = {}
         self.ended: RunEnded | None = None
         self.idle_updates = 0
-        """How many in a row have had no gradient, since the run last ended."""
+        """How many updates in a row have had no gradient, since the run last ended."""
         self.only_failure: str | None = None
-        """The last reason, for as long as every task has failed. Empty once one has not."""
+        """While every task so far has failed, this is the last one's reason. It is empty once a task has not."""
 
     @classmethod
     async def read(cls, log: Log, topics: Topics, *, history: bool = True) -> "Ledger":

@@ -1,4 +1,9 @@
-"""One worker's attempt at one group, streamed to `steps` as it happens."""
+"""One worker's attempt at one group, streamed to `steps` as it happens.
+
+An attempt announces itself, reads what the log holds up to that announcement, and plays only the episodes that have
+not ended there. Each step is acknowledged by the broker before the next is sampled. So whenever the worker dies, the
+log holds all of its work but the steps in flight.
+"""
 
 import asyncio
 import contextlib
@@ -40,7 +45,7 @@ class Attempt:
     def __init__(self, rollout: Rollout, partition: Partition, offset: int, group: Group) -> None:
         self.partition = partition
         self.offset = offset
-        """Of the group in `tasks.ready`."""
+        """Where the group lies in its partition of `tasks.ready`."""
         self.group = group
         self._rollout = rollout
         self._history = partition.claim.histories[group.id]
@@ -54,7 +59,7 @@ class Attempt:
 
     @property
     def _episodes(self) -> list[int]:
-        """Those that no earlier attempt finished."""
+        """The numbers of the episodes that no earlier attempt has finished."""
         history = self._history
         return [] if history.failed else [i for i in range(self.group.episodes) if i not in history.finished]
 
@@ -119,8 +124,8 @@ class Attempt:
             nonlocal taken
             index, taken = taken, taken + 1
             if index >= len(logged):
+                WORKER.count(step)  # first, because a handover may cancel the wait for a write that still goes through
                 await self._write(events.StepTaken(group.id, of, index, step))
-                WORKER.count(step)
             elif step != logged[index]:
                 raise CannotContinueError(f"step {taken} had another observation or reward than the log holds")
             elif taken == len(logged):

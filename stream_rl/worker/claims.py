@@ -1,4 +1,10 @@
-"""A worker's view of the groups on its partitions. No I/O."""
+"""What a worker knows about the groups on the partitions that it holds. It does no I/O.
+
+A claim keeps two rules. It never lets the committed offset pass a group that is unfinished, so the next worker is given
+every group that still needs work. And it knows how far it has seen the matching partition of `steps` without a gap, so
+an attempt can first read what other workers wrote. It follows that no group is lost when a worker dies, and that no
+episode which has ended is sampled again.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -45,7 +51,7 @@ class History:
                 self.failed = True
 
     def logged_steps(self, episode: int, retry: int) -> list[TokenStep]:
-        """Those of the interrupted try that got furthest."""
+        """The steps from which an episode can continue: those of its interrupted try that got furthest."""
         tries = (steps for of, steps in self._steps.items() if (of.episode, of.retry) == (episode, retry))
         return max([[], *tries], key=len).copy()
 
@@ -72,7 +78,7 @@ class Claim:
         self.known += offset == self.known
 
     def begin(self, offset: int) -> bool:
-        """False for a record that a rebalance delivered again."""
+        """Note that a group has arrived. Return False if it is only being delivered again, after a rebalance."""
         if offset < self._next:
             return False
         self._unfinished.add(offset)

@@ -1,4 +1,9 @@
-"""The groups on a worker's partitions: which wait, which run, and how far the offsets may be committed."""
+"""Decides which of the groups on a worker's partitions wait and which run.
+
+A group starts only when the sampler serves a version that the group allows, and the groups that the learner needs first
+start first. A group whose partition goes to another worker is cancelled and handed over. So a worker never samples a
+token that would be too old, and never holds work that it no longer owns for longer than one poll.
+"""
 
 import asyncio
 from typing import NoReturn

@@ -34,12 +34,12 @@ class WeightWatcher:
         self.run_is_over = False
 
     async def catch_up(self) -> None:
-        """An end that this worker's config asks to go beyond does not count: a learner is about to reopen it."""
+        """Read the whole ledger. If this worker's config goes beyond the run's end, a learner is about to reopen it."""
         await self._read_to_end()
         self.run_is_over = self._ledger.finished(self._updates)
 
     async def follow(self, on_version: Callable[[int], None]) -> None:
-        """Until the run is over."""
+        """Swap to each new version and report its number, until the run is over."""
         while not self.run_is_over and self.serving is not None:
             on_version(self.serving.number)
             await self.refresh(timeout=1.0)

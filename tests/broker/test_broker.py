@@ -1,12 +1,8 @@
-"""The embedded broker, secured listeners, and Faust."""
+"""The embedded broker, and secured listeners."""
 
-import asyncio
 import functools
 import http.server
-import subprocess
-import sys
 import threading
-import uuid
 
 import psutil
 import pytest
@@ -20,8 +16,6 @@ from stream_rl.config.deployment import KafkaConfig
 from stream_rl.errors import InputError, StreamRLError
 from stream_rl.processes import free_port
 from stream_rl.run_folder import RunFolder
-from stream_rl.stream.events import STEPS, GroupFailed
-from tests.support import ROOT
 from tests.support.commands import alive
 from tests.support.stack import write_certificates
 
@@ -116,14 +110,3 @@ async def test_tls_and_sasl(tmp_path):
             await log(ca_file=None).check()
         with pytest.raises(StreamRLError, match="Cannot reach Kafka .* over PLAINTEXT"):
             await log(security_protocol="PLAINTEXT", connect_timeout=2).check()
-
-
-async def test_faust_reads_our_events_into_a_table(broker):
-    log, topic = KafkaLog(broker, KafkaConfig()), f"test-{uuid.uuid4().hex[:8]}"
-    await log.create_topics([TopicSpec(topic, 1, {}), TopicSpec(f"{topic}-counts-changelog", 1, {})])
-    async with log.writer() as writer:
-        await writer.write([Message(topic, STEPS.encode(GroupFailed(group, "why"))) for group in "aab"])
-    command = [sys.executable, "-m", "tests.support.faust_app", broker, topic]
-    result = await asyncio.to_thread(subprocess.run, command, cwd=ROOT, capture_output=True, text=True, timeout=120)
-    assert result.stdout.strip() == "{'a': 2, 'b': 1}", result.stderr
-    assert [record async for records in read_all(log, f"{topic}-counts-changelog") for record in records]

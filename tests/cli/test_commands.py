@@ -8,18 +8,17 @@ import shutil
 import signal
 import subprocess
 import sys
+import tomllib
 
 import psutil
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from stream_rl.config import load_config
-from stream_rl.launcher.resources import divide_cores
 from stream_rl.processes import free_port
 from tests.support import ROOT
 from tests.support.commands import COMMAND, alive, audit, metrics, started, stream_rl, wait_for
-
-pytestmark = pytest.mark.slow
+from tests.support.models import save_parrot
 
 
 @pytest.fixture
@@ -27,7 +26,9 @@ def run(tmp_path):
     return tmp_path / "run"
 
 
-@pytest.mark.parametrize("staleness", [0, 1, 4])
+@pytest.mark.parametrize(
+    "staleness", [pytest.param(0, marks=pytest.mark.slow), 1, pytest.param(4, marks=pytest.mark.slow)]
+)
 def test_two_workers_keep_the_staleness_bound(config_file, run, broker, staleness):
     overrides = [f"broker={broker}", "rollout.workers=2", f"rollout.max_staleness={staleness}", "train.updates=40"]
     result = stream_rl("train", config_file, *overrides)
@@ -42,6 +43,7 @@ def test_two_workers_keep_the_staleness_bound(config_file, run, broker, stalenes
     assert re.search(r"^update 40/40  reward [\d.]+  staleness \d +\d+ tokens/s  0:00:00 left", result.stdout, re.M)
 
 
+@pytest.mark.slow
 def test_lines_piped_into_kcat_are_trained_on(config_file, run, kcat, tmp_path):
     good = [json.dumps({"question": f"task {n}"}) for n in range(5)]
     bad = [
@@ -72,6 +74,7 @@ def test_lines_piped_into_kcat_are_trained_on(config_file, run, kcat, tmp_path):
         assert reason in reasons and reason in (tmp_path / "out").read_text()
 
 
+@pytest.mark.slow
 def test_no_process_outlives_an_interrupt_or_a_kill_and_the_run_resumes(config_file, run, tmp_path, tiny_model):
     for number, status in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
         target = len(metrics(run, "train")) + 3
@@ -98,6 +101,7 @@ def test_no_process_outlives_an_interrupt_or_a_kill_and_the_run_resumes(config_f
     assert AutoTokenizer.from_pretrained(summary["model_dir"]).chat_template
 
 
+@pytest.mark.slow
 def test_services_started_by_hand(config_file, broker, tmp_path):
     common = [config_file, f"broker={broker}", "data.train=null", "train.updates=4"]
     assert len(json.loads(stream_rl("topics", *common, "--json").stdout)) == 6
@@ -112,6 +116,7 @@ def test_services_started_by_hand(config_file, broker, tmp_path):
     assert audit(*common)["trained"] == 12
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_outside_the_checkout_with_live_progress_on_a_terminal(config_file, run, tmp_path):
     install = [sys.executable, "-m", "uv", "pip", "install", "-q", "--no-deps", "--python", sys.executable]
     subprocess.run([sys.executable, "-m", "uv", "build", "-q", "--wheel", "-o", tmp_path, ROOT], check=True)
@@ -120,6 +125,8 @@ def test_the_wheel_trains_outside_the_checkout_with_live_progress_on_a_terminal(
 
     screen, terminal = pty.openpty()
     env = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "TERM": "xterm"}
+    assert "train config.yaml" in stream_rl("init", "project", cwd=tmp_path, env=env).stdout
+    assert (tmp_path / "project" / "environment.py").exists()
     command = [*COMMAND, "train", config_file, "broker=memory", "model.dtype=bfloat16"]
     with subprocess.Popen(command, cwd=tmp_path, env=env, stdout=terminal, stderr=terminal) as train:
         os.close(terminal)
@@ -164,6 +171,39 @@ def test_a_services_error_is_relayed_and_a_run_that_never_began_is_not_bound(
     assert not (run / "run.json").exists()
 
 
+def test_what_init_writes_trains_and_the_summary_shows_turns_as_text(tmp_path):
+    folder = tmp_path / "my project"
+    assert f"cd '{folder}' && stream-rl train config.yaml" in stream_rl("init", folder).stdout
+    (folder / "agent.py").write_text(edited := (folder / "agent.py").read_text() + "# mine\n")
+    assert "already has config.yaml" in stream_rl("init", folder, status=2).stderr
+    assert (folder / "agent.py").read_text() == edited
+
+    (folder / "tasks.jsonl").write_text('{"question": "How many\\nmops?", "item": "mops", "count": 7}')
+    parrot = save_parrot(tmp_path / "parrot", ["LOOK mops"])
+    small = [f"model.name={parrot}", "broker=memory", "train.updates=1", "data.holdout=0", "data.val=tasks.jsonl"]
+    shown = stream_rl("train", "config.yaml", *small, cwd=folder).stdout
+    turns = [
+        r"user +How many",
+        r" +mops\?",
+        "assistant +LOOK mops",
+        r"user +The shelf holds 7 mops\.",
+        "assistant +LOOK",
+    ]
+    assert re.search(r"After training \(reward 0.2, wrong\)\n  " + "\n  ".join(turns), shown) and "<|" not in shown
+
+
+def test_overrides_alone_are_a_config(tiny_model, tmp_path):
+    keys = [f"model.name={tiny_model}", "data.train=arithmetic", "env.args.reward_fn=stream_rl:number_reward_fn"]
+    small = ["broker=memory", "train.updates=1", "train.groups_per_update=1", "--json"]
+    summary = json.loads(stream_rl("train", *keys, *small, cwd=tmp_path).stdout)
+    assert (summary["run_dir"], summary["updates"]) == (str(tmp_path / "runs" / "default"), 1)
+
+
+def test_the_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert stream_rl("--version").stdout == f"stream-rl {version}\n"
+
+
 def test_a_missing_config_or_run(tmp_path, config_file):
     assert "Cannot read the config" in stream_rl("train", tmp_path / "absent.yaml", status=2).stderr
     assert "There is no run in" in stream_rl("audit", config_file, status=2).stderr
@@ -175,18 +215,3 @@ def test_help_and_publish_load_no_torch(config_file, broker):
     for arguments in (["--help"], ["publish", config_file, "arithmetic", f"broker={broker}"]):
         imported = {line.split("|")[-1].strip() for line in stream_rl(*arguments, env=env).stderr.splitlines()}
         assert "stream_rl" in imported and not {"torch", "transformers"} & imported
-
-
-@pytest.mark.parametrize(
-    ("cores", "workers", "staleness", "threads"),
-    [
-        (2, 1, 1, (1, 1)),
-        (2, 2, 1, (1, 1)),
-        (16, 3, 1, (10, 2)),
-        (8, 2, 0, (8, 4)),
-        (8, 0, 1, (8, 8)),
-        (1, 1, 1, (1, 1)),
-    ],
-)
-def test_cores_are_divided(cores, workers, staleness, threads):
-    assert divide_cores(cores, workers, staleness) == threads

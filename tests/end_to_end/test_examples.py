@@ -12,6 +12,7 @@ from stream_rl import AgentTrainer, Dataset, DatasetRegistry, SingleTurnEnvironm
 from stream_rl.errors import InputError
 from tests.support import ROOT, hotpotqa
 from tests.support.commands import audit, metrics, stream_rl
+from tests.support.models import save_parrot
 from tests.support.servers import python_user, serving
 
 pytestmark = pytest.mark.slow
@@ -88,18 +89,43 @@ def test_search_through_hydra(small, tmp_path, data):
     else:
         corpus, tasks = tmp_path / "passages.csv", [{"question": "Where?", "ground_truth": "Lisbon"}]
         corpus.write_text("text\nLisbon is a city.\n")
-    (tmp_path / "tasks.json").write_text(json.dumps(tasks))
-    python(EXAMPLES / "search_hydra.py", *small, "data.train=tasks.json", cwd=tmp_path, RETRIEVAL_CORPUS=str(corpus))
-    assert [row["end_reasons"] for row in metrics(tmp_path / "run", "train")] == [{"done": 8}] * 2
+    task = tasks[0]
+    truth = task["ground_truth"] if isinstance(task["ground_truth"], str) else task["ground_truth"][0]
+    call = {"name": "search", "arguments": {"query": f"{task['question']} {truth}"}}
+    search = f"<tool_call>{json.dumps(call)}</tool_call>"
+    parrot = save_parrot(tmp_path / "parrot", [search, f"\\boxed{{{truth}}}"])
+    (tmp_path / "tasks.json").write_text(json.dumps([task]))
+    overrides = [f"model.name={parrot}", "data.train=tasks.json", "data.val=tasks.json", "validation.samples=24"]
+    longer = ["rollout.max_prompt_length=3000", "rollout.max_response_length=9000"]
+    python(EXAMPLES / "search_hydra.py", *small, *overrides, *longer, cwd=tmp_path, RETRIEVAL_CORPUS=str(corpus))
+
+    rows = metrics(tmp_path / "run", "train")
+    assert [sum(row["end_reasons"].get(reason, 0) for reason in ("done", "step_limit")) for row in rows] == [8] * 2
+    assert any(row["trained"] for row in rows)
+    answered = [episode for episode in episodes_of(tmp_path / "run") if episode["reason"] == "done"]
+    guessed, searched = ([e for e in answered if (len(e["steps"]) > 1) == has] for has in (False, True))
+    assert {episode["reward"] for episode in guessed} == {0} and {episode["reward"] for episode in searched} == {1}
+    passage = task.get("supporting", ["Lisbon is a city."])
+    assert all(any(title in episode["steps"][1]["context"] for title in passage) for episode in searched)
 
 
 def test_code_agent(small, tmp_path):
     rows = [
-        {"prompt": f"def f{n}():", "test": "def check(f):\n    assert f()", "entry_point": f"f{n}"} for n in range(5)
+        {"prompt": f"def f():  # {n}", "test": "def check(f):\n    assert f()", "entry_point": "f"} for n in range(5)
     ]
     (tmp_path / "problems.json").write_text(json.dumps(rows))
-    stream_rl("train", EXAMPLES / "code.yaml", *small, f"data.train={tmp_path}/problems.json", "data.holdout=2")
-    assert [(row["end_reasons"], row["reward"]) for row in metrics(tmp_path / "run", "train")] == [({"done": 8}, 0)] * 2
+    parrot = save_parrot(tmp_path / "parrot", [f"```python\ndef f(): return {value}\n```" for value in (True, False)])
+    overrides = [
+        f"model.name={parrot}",
+        f"data.train={tmp_path}/problems.json",
+        "data.holdout=2",
+        "validation.samples=6",
+    ]
+    stream_rl("train", EXAMPLES / "code.yaml", *small, *overrides)
+    rows = metrics(tmp_path / "run", "train")
+    assert [row["end_reasons"] for row in rows] == [{"done": 8}] * 2 and any(row["trained"] for row in rows)
+    grades = {("True" in episode["steps"][0]["reply"], episode["reward"]) for episode in episodes_of(tmp_path / "run")}
+    assert grades == {(True, 1), (False, 0)}
 
 
 def test_guessing_game_then_eval(small, tmp_path):

@@ -6,6 +6,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 from stream_rl.config import load_config
 from stream_rl.errors import InputError
 from stream_rl.launcher.launch import plan_services
+from stream_rl.launcher.resources import divide_cores
 from tests.support import ROOT
 
 GPU = ROOT / "examples" / "gpu"
@@ -65,3 +66,18 @@ def test_each_service_gets_its_own_metrics_port(make_config):
     learner, *workers = plan(make_config("telemetry.port=9400", "rollout.workers=2"), 0)
     assert [worker.command[-1] for worker in workers] == ["telemetry.port=9401", "telemetry.port=9402"]
     assert not any(word.startswith("telemetry.") for word in learner.command)
+
+
+@pytest.mark.parametrize(
+    ("cores", "workers", "staleness", "threads"),
+    [
+        (2, 1, 1, (1, 1)),
+        (2, 2, 1, (1, 1)),
+        (16, 3, 1, (10, 2)),
+        (8, 2, 0, (8, 4)),
+        (8, 0, 1, (8, 8)),
+        (1, 1, 1, (1, 1)),
+    ],
+)
+def test_cores_are_divided(cores, workers, staleness, threads):
+    assert divide_cores(cores, workers, staleness) == threads

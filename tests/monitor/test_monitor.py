@@ -18,7 +18,7 @@ from stream_rl.stream.topics import Topics, ensure_topics
 from tests.support import events as made
 from tests.support.cluster import until
 from tests.support.commands import started
-from tests.support.recount import published_stats, recount, recount_log
+from tests.support.recount import published_stats, records_of, recount, recount_log
 
 
 def random_group(rng, number):
@@ -124,3 +124,26 @@ async def test_on_kafka_it_recovers_its_table_after_a_kill_in_mid_stream(broker,
             assert await asyncio.to_thread(monitor.wait, 60) == 143
     assert "Recovered the tallies of 400 groups" in output.read_text() and "Traceback" not in output.read_text()
     assert len(expected) > 100
+
+
+@pytest.mark.slow
+async def test_faust_reads_our_events_into_a_table(broker, config_file, make_config, tmp_path):
+    """The monitor's own app and table, as its changelog shows them."""
+    config = make_config(f"broker={broker}")
+    log, topics, table = KafkaLog(broker, config.kafka), Topics(config.run.name), {}
+    await ensure_topics(log, config)
+    steps = [made.episode(Try(0, 0, 0), group, count) for group, count in (("a", 2), ("b", 1))]
+    async with log.writer() as writer:
+        await writer.write([Message(topics.steps, STEPS.encode(e), e.group.encode()) for own in steps for e in own])
+
+    async def both_have_ended():
+        assert monitor.poll() is None, (tmp_path / "monitor.log").read_text()
+        if topics.monitor_changelog in await log.partition_counts():
+            table.update(
+                {r.key.decode(): TALLIES.decode(r.value) for r in await records_of(log, topics.monitor_changelog)}
+            )
+        return sum(bool(tally.ended) for tally in table.values()) == 2
+
+    with started("monitor", config_file, f"broker={broker}", output=tmp_path / "monitor.log") as monitor:
+        await until(both_have_ended)
+    assert {group: tally.ended[0].sums.steps for group, tally in table.items()} == {"a": 2, "b": 1}

@@ -48,7 +48,7 @@ def assert_trained_as_sampled(episode, sampler):
     assert trained == sampled
 
 
-@pytest.mark.parametrize("real", [False, True])
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)])
 async def test_a_word_spelled_by_letters_keeps_its_ids_in_later_turns(real, request):
     tokenizer = load_tokenizer(request.getfixturevalue("real_model")) if real else tiny_tokenizer()
     episode, sampler = await play(TOOLS, [f"hello {CALL}", f"hello {CALL}", "hello"], tokenizer=tokenizer)

@@ -12,7 +12,7 @@ logging.basicConfig(level=logging.INFO if arguments.seeds == 1 else logging.ERRO
 faults = Counter()
 for seed in range(arguments.first, arguments.first + arguments.seeds):
     try:
-        faults += simulate(seed)
+        faults += simulate(seed).struck
     except BaseException:
         print(f"Seed {seed} failed.")
         raise

@@ -14,7 +14,7 @@ from tests.simulation.world import FAULTS, simulate
 
 
 def test_the_promises_hold_through_every_kind_of_fault():
-    assert {fault for seed in range(150) for fault in simulate(seed)} == set(FAULTS)
+    assert {fault for seed in range(150) for fault in simulate(seed).struck} == set(FAULTS)
 
 
 def test_a_lost_admission_is_not_overtaken_by_the_next():
@@ -33,7 +33,15 @@ def test_a_lost_admission_is_not_overtaken_by_the_next():
 
 
 def test_a_seed_decides_everything():
-    assert [simulate(seed) for seed in range(10)] == [simulate(seed) for seed in range(10)]
+    def trace(seed):
+        """All but the ledger, whose records hold wall-clock times."""
+        world = simulate(seed)
+        return repr(
+            [world.struck, world.seconds, *map(world.log._topics.get, (world.topics.ready, world.topics.steps))]
+        )
+
+    traces = [trace(seed) for seed in range(10)]
+    assert traces == [trace(seed) for seed in range(10)] and len(set(traces)) == 10
 
 
 async def nothing(*_): ...

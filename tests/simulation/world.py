@@ -29,10 +29,11 @@ DEADLINE = 120
 
 
 def simulate(seed):
-    """Raise if a promise broke. Return how many faults of each kind struck."""
+    """Raise if a promise broke. Return the world as the run left it, with the faults that `struck` and its `log`."""
     random.seed(seed)  # the waits between retries are random
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
-        return runner.run(World(seed).run())
+        runner.run((world := World(seed)).run())
+    return world
 
 
 class Process:
@@ -125,7 +126,7 @@ class World:
                 await self.supervise()
         assert not self.processes, "the run did not end"
         await self.check()
-        return +self.struck
+        self.struck, self.seconds = +self.struck, asyncio.get_running_loop().time()
 
     async def supervise(self):
         while self.processes:

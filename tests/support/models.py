@@ -67,3 +67,19 @@ def stock_logprobs(model, tokens, temperature=1.0):
     ids = torch.tensor([list(map(int, tokens))])
     logprobs = (model(input_ids=ids).logits[0, :-1] / temperature).log_softmax(-1)
     return logprobs.gather(1, ids[0, 1:, None])[:, 0]
+
+
+def save_parrot(folder, replies):
+    """A real model whose every reply is one of these, drawn evenly. Each reply is one token, and the end follows it."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(replies)
+    spoken = tokenizer.convert_tokens_to_ids(replies)
+    model = tiny_model(tie_word_embeddings=False, eos_token_id=END).requires_grad_(False)
+    for layer in model.model.layers:  # so that the next token depends on the last one alone
+        layer.self_attn.o_proj.weight.zero_(), layer.mlp.down_proj.weight.zero_()
+    embedding, head = model.model.embed_tokens.weight.zero_(), model.lm_head.weight.zero_()
+    embedding[:, 0], embedding[spoken, 0], embedding[spoken, 1] = 1, 0, 1
+    head[spoken, 0] = head[END, 1] = 5
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

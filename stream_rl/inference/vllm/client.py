@@ -45,7 +45,7 @@ class Model(msgspec.Struct):
     id: str
     root: str
     parent: str | None = None
-    """Set for an adapter."""
+    """For an adapter, this is the model that it adapts."""
 
 
 class _Models(msgspec.Struct):
@@ -75,7 +75,7 @@ class VllmClient:
         await self._request("GET", "/health", deadline=60)
 
     async def models(self) -> list[Model]:
-        """The base model first."""
+        """The models that the server offers. The base model is the first, and the others are adapters."""
         return _decoded(await self._request("GET", "/v1/models"), _Models).data
 
     async def settings(self) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class VllmSampler:
         self._settings: dict[str, Any] = {}
         self._base: Model
         self._tag = uuid.uuid4().hex
-        """The server holds it for as long as it holds what we loaded."""
+        """A label that we leave on the server. While it is there, the server still holds the weights that we loaded."""
         self._target: dict[str, str] = {}
         """The model name and cache salt that select the newest weights."""
         self._adapters: deque[Path] = deque()

@@ -1,4 +1,4 @@
-"""docs/tutorial.md, as a reader follows it. A block that starts with a file's name is saved, and a shell block is run."""
+"""docs/tutorial.md, as a reader follows it: shell blocks are run, and a block that starts with a name is saved."""
 
 import os
 import re

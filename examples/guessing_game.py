@@ -19,8 +19,8 @@ class GuessingGame(BaseEnv):
         if guess == self.secret:
             return "Right.", 1.0, True, {"is_correct": True}
         if guess is None:
-            return "Reply with one digit.", -0.1, self.turns_left == 0, {}
-        return "Higher." if guess < self.secret else "Lower.", 0.0, self.turns_left == 0, {}
+            return "Reply with one digit.", -0.1, self.turns_left == 0, {"is_correct": False}
+        return "Higher." if guess < self.secret else "Lower.", 0.0, self.turns_left == 0, {"is_correct": False}
 
     @staticmethod
     def from_dict(info: dict[str, Any]) -> "GuessingGame":

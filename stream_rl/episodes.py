@@ -1,6 +1,7 @@
 """The nouns that rollout, stream and learner share: steps, endings and episodes. docs/glossary.md defines the words."""
 
 import enum
+import logging
 from collections.abc import Sequence
 
 import msgspec
@@ -13,6 +14,9 @@ TOKEN = np.dtype("<u4")
 LOGPROB = np.dtype("<f4")
 MAX_TRIES = 3
 """How often an episode that fails is tried, and how many workers may die on one group."""
+_ROUNDING = 1e-9
+"""Step rewards such as 0.7, 0.2 and 0.1 add up to just under 1."""
+logger = logging.getLogger(__name__)
 
 
 class EndReason(enum.StrEnum):
@@ -47,7 +51,22 @@ class EndReason(enum.StrEnum):
 
 def is_correct(reward: float, verdict: object = None) -> bool:
     """The same everywhere: the grader's verdict if it gave one, else a reward of 1 or more."""
-    return bool(reward >= 1 if verdict is None else verdict)
+    return bool(reward >= 1 - _ROUNDING if verdict is None else verdict)
+
+
+class ScaleCheck:
+    """Says once that "a reward of 1 or more" is standing in for a verdict on a scale that it was not meant for."""
+
+    def __init__(self) -> None:
+        self._has_warned = False
+
+    def __call__(self, reward: float, verdict: object) -> None:
+        if verdict is None and not -_ROUNDING <= reward <= 1 + _ROUNDING and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "Some rewards are outside 0 to 1, and pass rates count any reward of 1 or more as correct. To say what "
+                'is correct, return RewardOutput(reward, is_correct=…), or set info["is_correct"] in the last step.'
+            )
 
 
 class Sampling(msgspec.Struct, frozen=True):

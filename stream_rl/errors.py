@@ -1,5 +1,9 @@
 """Errors whose message is complete: the command line prints them without a traceback."""
 
+import re
+
+from stream_rl.escaping import printable
+
 
 class StreamRLError(Exception):
     """Something failed for a known reason."""
@@ -22,4 +26,9 @@ def describe(error: BaseException) -> str:
     text = " ".join(str(error).split())
     if not isinstance(error, StreamRLError):
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__
-    return text[:1000].encode(errors="replace").decode()
+    return printable(text[:1000]).encode(errors="replace").decode()
+
+
+def kind_of(description: str) -> str:
+    """What two errors have in common if they have one cause: their text without its numbers and quotations."""
+    return re.sub(r"\d+|(['\"]).*?\1", "", description)[:120]

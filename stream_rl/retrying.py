@@ -11,13 +11,13 @@ FIRST_WAIT = 0.2
 
 async def retry(
     call: Callable[[], Awaitable[T]],
-    when: Callable[[BaseException], bool],
+    when: type[Exception] | tuple[type[Exception], ...] | Callable[[BaseException], bool],
     *,
     longest_wait: float = 1.0,
     tries: int | None = None,
     on_failure: Callable[[BaseException], None] | None = None,
 ) -> T:
-    """Call again for as long as it raises errors that `when` accepts, or until `tries` are used.
+    """Call again for as long as it raises the errors that `when` names or accepts, up to `tries` times in all.
 
     The waits double up to `longest_wait`. They are random, so that many callers do not come back together, and never
     shorter than an error's own `retry_after`. For a deadline, put `asyncio.timeout` around the call.
@@ -30,7 +30,9 @@ async def retry(
 
     backoff = tenacity.wait_random_exponential(FIRST_WAIT, max=longest_wait, min=FIRST_WAIT / 2)
     attempts = tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception(when),
+        retry=tenacity.retry_if_exception_type(when)
+        if isinstance(when, type | tuple)
+        else tenacity.retry_if_exception(when),
         wait=lambda state: max(backoff(state), getattr(error_of(state), "retry_after", 0)),
         stop=tenacity.stop_never if tries is None else tenacity.stop_after_attempt(tries),
         before_sleep=None if on_failure is None else lambda state: on_failure(error_of(state)),

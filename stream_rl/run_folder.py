@@ -10,7 +10,8 @@ import filelock
 import msgspec
 
 from stream_rl.config import Config
-from stream_rl.config.loading import dump_config
+from stream_rl.config.changes import changes
+from stream_rl.config.loading import dump_config, load_config
 from stream_rl.config.schema import LoraConfig
 from stream_rl.errors import InputError
 from stream_rl.storage import write_atomically
@@ -110,6 +111,15 @@ class RunFolder:
     def save_config(self) -> None:
         write_atomically(self.config_file, dump_config(self._config).encode())
 
+    def changed_keys(self) -> list[str]:
+        """How this config differs from the one that the run last had, one line for each key."""
+        if self.identity() is None or not self.config_file.exists():
+            return []
+        try:
+            return changes(load_config(self.path), self._config)
+        except InputError as error:
+            return [f"the run's last config cannot be read, so any key may have ({error})"]
+
     def read_metrics(self) -> list[dict[str, Any]]:
         """The complete rows of metrics.jsonl; the learner may be in the middle of one more."""
         if not self.metrics.exists():
@@ -131,3 +141,7 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+
+def checkpoint_versions(folder: Path) -> list[int]:
+    return sorted(int(path.name) for path in folder.glob("[0-9]*") if path.name.isdigit())

@@ -61,9 +61,7 @@ class Connection:
         with _logged_causes() as causes:
             try:
                 async with asyncio.timeout(config.connect_timeout):
-                    await retry(
-                        connect, lambda e: isinstance(e, errors.KafkaError | OSError), on_failure=refuse_if_lasting
-                    )
+                    await retry(connect, (errors.KafkaError, OSError), on_failure=refuse_if_lasting)
             except TimeoutError:
                 cause = describe(causes[-1]) if causes else "no answer"
                 raise OutageError(

@@ -1,6 +1,7 @@
 """What `stream-rl eval` does."""
 
 import contextlib
+import logging
 import shutil
 import time
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from stream_rl.agents import Trajectory
 from stream_rl.config import Config
 from stream_rl.config.schema import LoraConfig
 from stream_rl.data.sources import load_run_data
@@ -18,6 +20,8 @@ from stream_rl.errors import InputError, StreamRLError
 from stream_rl.rollout.episode import EpisodeRunner
 from stream_rl.run_folder import RunFolder
 from stream_rl.weights.cache import own_folder
+
+logger = logging.getLogger(__name__)
 
 
 async def evaluate(config: Config, checkpoint: Path | None, output: Path | None) -> tuple[dict[str, float], Path]:
@@ -30,11 +34,20 @@ async def evaluate(config: Config, checkpoint: Path | None, output: Path | None)
     if output.is_dir():
         raise InputError(f"--output must name a file, and {output} is a folder.")
     repeated = [task for task in tasks for _ in range(config.validation.samples)]
+
+    def save_the_finished(trajectories: list[Trajectory]) -> None:
+        save_trajectories(trajectories, output)
+        logger.warning("The %d episodes that had ended are in %s.", len(trajectories), output)
+
     async with contextlib.AsyncExitStack() as stack:
         runner, session = EpisodeRunner.from_config(config), _session(config, checkpoint, stack)
+        try:
+            runner.blueprint.require_reward()
+        except InputError as error:  # the trajectories alone may be what is wanted
+            logger.warning("%s", error)
         if isinstance(session, LocalSession):
             stack.push_async_callback(session.aclose)
-        trajectories = await play_all(runner, session, repeated, config.rollout.concurrency)
+        trajectories = await play_all(runner, session, repeated, config.rollout.concurrency, save_the_finished)
     save_trajectories(trajectories, output)
     if all(trajectory.error for trajectory in trajectories):
         raise StreamRLError(f"Every episode failed, so there is no score. They are in {output}.")

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from typing import Any, NoReturn, TypeVar
 
 from stream_rl.errors import StreamRLError
-from stream_rl.escaping import one_line, printable
+from stream_rl.escaping import indented, one_line, printable
 from stream_rl.launcher import notices
 
 T = TypeVar("T")
@@ -27,6 +27,9 @@ class _Interrupted(BaseException):
 class _Formatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         return one_line(super().formatMessage(record))
+
+    def formatException(self, info: Any) -> str:
+        return indented(super().formatException(info))
 
 
 class _JsonFormatter(logging.Formatter):

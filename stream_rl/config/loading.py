@@ -4,6 +4,7 @@ Every config passes through `_build`, once in each process, and is handed down f
 they are, so that a saved run can move to another machine: broker/opening.py and model/machine.py settle them.
 """
 
+import io
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from stream_rl.config import limits
 from stream_rl.config.checks import check
 from stream_rl.config.hints import choices_of, refuse_unknown_keys, without_placeholders
 from stream_rl.config.references import anchor_references
@@ -36,7 +38,13 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     if path.is_dir():
         overrides = [f"run.dir={_quoted(str(path))}", *overrides]  # the folder may have been moved
         path /= "config.yaml"
-    return _build(_merge(lambda: OmegaConf.load(path), str(path), overrides), path.parent)
+
+    def load() -> object:
+        with path.open("rb") as file:
+            limits.check_yaml(str(path), content := file.read(limits.MAX_BYTES + 1))
+        return OmegaConf.load(io.BytesIO(content))
+
+    return _build(_merge(load, str(path), overrides), path.parent)
 
 
 def as_config(config: Config | Mapping[str, Any] | None, overrides: Sequence[str] = ()) -> Config:
@@ -79,14 +87,19 @@ def _merge(load: Callable[[], object], name: str, overrides: Sequence[str]) -> d
         loaded = load()
         if not isinstance(loaded, DictConfig):
             raise InputError(f"{name} must hold a mapping of config keys.")
+        for key, _, value in (override.partition("=") for override in overrides):
+            limits.check_yaml(f"The override of {key[:100]}", value)
         loaded.merge_with_dotlist(list(overrides))
+        limits.check_interpolations(name, OmegaConf.to_container(loaded))
         values = OmegaConf.to_container(loaded, resolve=True, throw_on_missing=True)
     except OSError as error:
         raise InputError(f"Cannot read the config {name}: {error.strerror or error}.") from None
+    except RecursionError:
+        raise limits.too_deep(name) from None
     except MissingMandatoryValue as error:
         raise InputError(f"{name} needs a value for {error.full_key}. Add {error.full_key}=…") from None
     except (yaml.YAMLError, UnicodeError, OmegaConfBaseException) as error:
-        raise InputError(f"{name} or an override is not valid: {' '.join(str(error).split())}") from None
+        raise InputError(f"{name} or an override is not valid: {' '.join(str(error).split())[:500]}") from None
     assert isinstance(values, dict)
     return {str(key): _without_paths(value) for key, value in values.items()}
 

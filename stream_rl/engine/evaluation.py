@@ -15,6 +15,7 @@ from stream_rl.agents import Trajectory
 from stream_rl.concurrency import in_thread, run_all
 from stream_rl.config import Config
 from stream_rl.episodes import MAX_TRIES, Sampling
+from stream_rl.errors import StreamRLError
 from stream_rl.inference.endpoint import ChatEndpoint
 from stream_rl.rollout.chat_format import ChatFormat
 from stream_rl.rollout.dialogue import Dialogue, EndpointDialogue, Lengths, TokenDialogue, TokenPolicy
@@ -27,9 +28,16 @@ logger = logging.getLogger(__name__)
 
 
 async def play_all(
-    runner: EpisodeRunner, session: Session, tasks: Sequence[dict[str, Any]], parallel: int
+    runner: EpisodeRunner,
+    session: Session,
+    tasks: Sequence[dict[str, Any]],
+    parallel: int,
+    on_stop: Callable[[list[Trajectory]], None] | None = None,
 ) -> list[Trajectory]:
-    """One trajectory for each task, in order. An episode that fails through no fault of its own is tried again."""
+    """One trajectory for each task, in order. An episode that fails through no fault of its own is tried again.
+
+    If an error stops the whole evaluation, `on_stop` is given the trajectories that were finished by then.
+    """
     waiting = iter(enumerate(tasks))
     starting = asyncio.Lock()
     finished: dict[int, Trajectory] = {}
@@ -50,7 +58,12 @@ async def play_all(
 
     async with session() as new_dialogue:
         with bar if console.is_terminal or console.is_jupyter else contextlib.nullcontext():
-            await run_all([play_some(new_dialogue) for _ in range(min(parallel, len(tasks)))])
+            try:
+                await run_all([play_some(new_dialogue) for _ in range(min(parallel, len(tasks)))])
+            except StreamRLError:
+                if on_stop and finished:
+                    on_stop([finished[index] for index in sorted(finished)])
+                raise
     trajectories = [finished[index] for index in range(len(tasks))]
     if errors := [trajectory.error for trajectory in trajectories if trajectory.error]:
         logger.warning("%d of %d episodes failed. The first: %s", len(errors), len(tasks), errors[0])

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from stream_rl.agents import Trajectory
-from stream_rl.episodes import is_correct
+from stream_rl.episodes import ScaleCheck, is_correct
 from stream_rl.errors import InputError
 from stream_rl.storage import write_atomically
 
@@ -26,10 +26,11 @@ def compute_pass_at_k(trajectories: Iterable[Trajectory]) -> dict[str, float]:
 def pass_at_k(trajectories: Iterable[Trajectory]) -> dict[str, float]:
     """The unbiased estimator of Chen et al. 2021. Equal tasks are one task, and a failed episode is wrong."""
     by_task: defaultdict[str, list[bool]] = defaultdict(list)
-    failed = 0
+    failed, check_scale = 0, ScaleCheck()
     for trajectory in trajectories:
         task = json.dumps(_plain(trajectory.task), sort_keys=True)
         by_task[task].append(is_correct(trajectory.reward, trajectory.is_correct))
+        check_scale(trajectory.reward, trajectory.is_correct)
         failed += bool(trajectory.error)
     if not by_task:
         raise InputError("There are no trajectories to score.")

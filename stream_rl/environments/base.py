@@ -18,7 +18,10 @@ class BaseEnv(ABC):
 
     @abstractmethod
     def step(self, action: Any) -> Any:
-        """Return (observation, reward, done, info). `info["is_correct"]` overrules the test reward >= 1."""
+        """Return (observation, reward, done, info), or gymnasium's five values.
+
+        `info["is_correct"]` says whether the episode counts as solved. Without it, a total reward of 1 or more does.
+        """
 
     def close(self) -> Any:
         """Free what the episode held. It runs however the episode ends."""

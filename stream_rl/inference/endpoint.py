@@ -1,15 +1,16 @@
 """The `openai` sampler: any server with OpenAI's chat completions. It gives text, so it serves evaluation only."""
 
 import contextlib
+import logging
 import os
 import re
-from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
-
-import msgspec
+import time
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from stream_rl.errors import InputError, StreamRLError, describe
 from stream_rl.inference.base import SamplerError
+from stream_rl.inference.completions import ChatReply, reply_in
 from stream_rl.retrying import retry
 
 if TYPE_CHECKING:
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
 _TRIES = 7
 _LONGEST_WAIT = 20.0
 _REQUEST_DEADLINE = 1800.0
+_RATE_LIMIT_DEADLINE = 1800.0
+_OUT_OF_CREDIT = re.compile(r"insufficient[_ ](quota|balance|credit|funds)|credit balance|billing.hard.limit", re.I)
+_RELAYED_STATUS = re.compile(r'\s*\{\s*"error"\s*:\s*\{.*?"code"\s*:\s*"?([45]\d\d)\b', re.DOTALL)
+logger = logging.getLogger(__name__)
 _TOO_LONG = re.compile(
     r"context.(length|size|window)|max_model_len|maximum model length|too (long|large)", re.IGNORECASE
 )
@@ -27,10 +32,16 @@ class ContextFullError(StreamRLError):
     """The prompt alone fills the server's context."""
 
 
-class _PassingError(SamplerError):
-    """The same request may well succeed a little later."""
-
+class _LaterError(SamplerError):
     retry_after = 0
+
+
+class _RateLimitError(_LaterError):
+    pass
+
+
+class _PassingError(_LaterError):
+    """The same request may well succeed a little later."""
 
 
 class _UnreachableError(_PassingError):
@@ -39,34 +50,6 @@ class _UnreachableError(_PassingError):
 
 class _BadRequestError(SamplerError):
     pass
-
-
-class ChatReply(NamedTuple):
-    text: str
-    stopped: bool
-    prompt_tokens: int | None
-    completion_tokens: int | None
-
-
-class _Message(msgspec.Struct):
-    content: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-
-
-class _Choice(msgspec.Struct):
-    message: _Message
-    finish_reason: str | None = None
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-
-
-class _Completion(msgspec.Struct):
-    choices: Annotated[list[_Choice], msgspec.Meta(min_length=1)]
-    usage: _Usage | None = None
 
 
 class ChatEndpoint:
@@ -82,7 +65,10 @@ class ChatEndpoint:
         self._parameters = dict(parameters)
         self._reply_cap: int | None = self._parameters.pop("max_tokens", None)
         self._limit_name = "max_tokens"
-        self._has_answered = False
+        self._has_answered = self._has_been_limited = False
+        self._limited_since: float | None = None
+        self.opens_reasoning = False
+        """Whether a reply has closed reasoning that it never opened, which shows that the server's template does."""
         self._client: openai.AsyncOpenAI
 
     @contextlib.asynccontextmanager
@@ -112,57 +98,58 @@ class ChatEndpoint:
             return await self._request(body)
 
     async def _request(self, body: dict[str, Any]) -> ChatReply:
+        """A rate limit is waited out, apart from the tries that other errors get: it says nothing about the model."""
+
+        def post() -> Awaitable[str]:
+            return retry(lambda: self._post(body), _PassingError, tries=_TRIES, longest_wait=_LONGEST_WAIT)
+
+        def waiting(error: BaseException) -> None:
+            now = time.monotonic()
+            if self._limited_since is None:
+                self._limited_since = now
+                if not self._has_been_limited:
+                    logger.warning("Waiting, because of a rate limit: %s", describe(error))
+                self._has_been_limited = True
+            elif now - self._limited_since > _RATE_LIMIT_DEADLINE:
+                raise StreamRLError(f"For {_RATE_LIMIT_DEADLINE:.0f} s no request got past a rate limit: {error}")
+
         try:
-            answer = await retry(
-                lambda: self._post(body),
-                lambda e: isinstance(e, _PassingError),
-                tries=_TRIES,
-                longest_wait=_LONGEST_WAIT,
-            )
+            answer = await retry(post, _RateLimitError, longest_wait=_LONGEST_WAIT, on_failure=waiting)
         except _UnreachableError as error:
             if self._has_answered:
                 raise
             raise StreamRLError(f"Cannot reach {self._client.base_url} ({error}). Check base_url.") from None
-        self._has_answered = True
-        return _reply_in(answer)
+        self._has_answered, self._limited_since = True, None
+        reply = reply_in(answer)
+        self.opens_reasoning |= "</think>" in reply.text and "<think>" not in reply.text
+        return reply
 
-    async def _post(self, body: dict[str, Any]) -> bytes:
+    async def _post(self, body: dict[str, Any]) -> str:
         """The typed `create` would refuse a server's own parameters, and take any JSON at all for a completion."""
         import openai
 
         headers = {} if self._key else {"Authorization": openai.omit}
         try:
-            return await self._client.post("/chat/completions", body=body, cast_to=bytes, options={"headers": headers})
+            raw = await self._client.post("/chat/completions", body=body, cast_to=bytes, options={"headers": headers})
         except openai.APIConnectionError as error:
             raise _UnreachableError(f"the server gave no answer: {describe(error.__cause__ or error)}") from error
         except openai.APIStatusError as error:
             raise self._explain(error.status_code, error.response.text, error.response.headers) from None
+        answer = raw.decode(errors="replace")
+        if relayed := _RELAYED_STATUS.match(answer):  # some proxies answer 200, with the real status in the body
+            raise self._explain(int(relayed[1]), answer, {})
+        return answer
 
     def _explain(self, status: int, text: str, headers: Mapping[str, str]) -> StreamRLError:
-        answer = f"the server answered {status}: {text[:300]}"
+        answer, url = f"the server answered {status}: {text[:300]}", self._client.base_url
+        if status == 402 or (status in (400, 403, 429) and _OUT_OF_CREDIT.search(text)):
+            return StreamRLError(f"The account at {url} has no quota or credit left, so no score can be had: {answer}")
         if status == 400:
             return ContextFullError(text[:300]) if _TOO_LONG.search(text) else _BadRequestError(answer)
-        if status in (401, 403, 404, 405) and not self._has_answered:
-            return InputError(
-                f"{self._client.base_url} answered {status}: {text[:300]} Check base_url, the API key and the model."
-            )
-        if status in (408, 409, 429) or status >= 500:
-            passing = _PassingError(answer)
-            passing.retry_after = min(int(asked), 60) if (asked := headers.get("Retry-After", "")).isdigit() else 0
-            return passing
+        if status == 401 or (status in (403, 404, 405) and not self._has_answered):
+            return InputError(f"At {url}, {answer} Check base_url, the API key and the model.")
+        if status == 429 or status in (408, 409) or status >= 500:
+            error = (_RateLimitError if status == 429 else _PassingError)(answer)
+            error.retry_after = min(int(asked), 120) if (asked := headers.get("Retry-After", "")).isdigit() else 0
+            return error
         return SamplerError(answer)
-
-
-def _reply_in(answer: bytes) -> ChatReply:
-    text = answer.decode(errors="replace")
-    try:
-        completion = msgspec.json.decode(text, type=_Completion)
-    except msgspec.DecodeError:
-        raise SamplerError(f"the server's answer is no chat completion: {text[:300]}") from None
-    choice, usage = completion.choices[0], completion.usage or _Usage()
-    if choice.finish_reason in ("error", "abort"):
-        raise SamplerError(f"the server ended the reply with '{choice.finish_reason}'")
-    content = choice.message.content or ""
-    if reasoning := choice.message.reasoning or choice.message.reasoning_content:
-        content = f"<think>{reasoning}</think>{content}"
-    return ChatReply(content, choice.finish_reason != "length", usage.prompt_tokens, usage.completion_tokens)

@@ -54,9 +54,7 @@ async def observe_learner(config: Config, log: KafkaLog, learn: Callable[[], Awa
 
     async with serving(config.telemetry, metrics):
         # Any error is tried again, because training must not end for the sake of a chart.
-        following = retry(
-            follow, lambda e: isinstance(e, Exception), longest_wait=_LONGEST_WAIT, on_failure=stand_still
-        )
+        following = retry(follow, Exception, longest_wait=_LONGEST_WAIT, on_failure=stand_still)
         return await run_beside(learn_until_seen(), following)
 
 

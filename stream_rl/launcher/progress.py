@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
 from stream_rl.config import Config
-from stream_rl.escaping import printable
+from stream_rl.escaping import one_line, printable
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream.topics import Topics
 
@@ -38,6 +38,7 @@ class ProgressView:
         self._task = self._bar.add_task("starting", total=config.train.updates)
         self._rows: list[dict[str, Any]] = []
         self._metrics_size = 0
+        self._first_to_warn: dict[str, str] = {}
 
     @property
     def updates(self) -> int:
@@ -45,6 +46,13 @@ class ProgressView:
 
     def say(self, text: str, style: str = "") -> None:
         self._console.print(printable(text), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def relay(self, service: str, warning: str) -> None:
+        """A warning that every worker gives is shown for the first of them only."""
+        if len(self._first_to_warn) > 1000:
+            self._first_to_warn.clear()
+        if self._first_to_warn.setdefault(warning, service) == service:
+            self.say(f"{service}: {one_line(warning)}", "yellow")
 
     def introduce(self, address: str, version: int | None) -> None:
         config, tasks = self._config, Topics(self._config.run.name).tasks

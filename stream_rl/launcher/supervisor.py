@@ -13,7 +13,6 @@ from stream_rl.config import Config
 from stream_rl.config.checks import require_trainable
 from stream_rl.data.sources import load_run_data
 from stream_rl.errors import InputError
-from stream_rl.escaping import one_line
 from stream_rl.launcher.launch import Service, plan_services
 from stream_rl.launcher.notices import Mailbox, Notice
 from stream_rl.launcher.progress import ProgressView
@@ -37,7 +36,7 @@ async def train(config: Config, view: ProgressView) -> None:
     require_trackers(config)
     folder.check()
     services = plan_services(config, available_cores(), visible_gpus())
-    await in_thread(Blueprint.from_config, config)
+    (await in_thread(Blueprint.from_config, config)).require_reward()
     await in_thread(load_run_data, config)
     await in_thread(fetch_model, config.model.name)
     try:
@@ -54,10 +53,16 @@ async def _train_in(folder: RunFolder, config: Config, services: list[Service], 
     async with own_log(config, broker) as log:
         await ensure_topics(log, config)
         ledger = await Ledger.read(log, Topics(config.run.name), history=False)
-        ledger.check_owner(folder)
+        ledger.check_resume(config)
+        changed = folder.changed_keys()
         if ledger.finished(config.train.updates):
             view.say("This run is already over. A higher train.updates reopens it.")
+            if changed:
+                view.say("Its results come from another config. To use this one, name a new run.dir.", "yellow")
+                view.say("\n".join(f"  {line}" for line in changed), "yellow")
             return
+        for line in changed:
+            view.say(f"Changed: {line}", "yellow")
         folder.save_config()
         view.introduce(log.address, ledger.latest.number if ledger.latest else None)
         with view.showing():
@@ -83,7 +88,7 @@ class _Supervised:
     def read_notices(self) -> None:
         for notice in self._mailbox.take():
             if notice.exit_status is None:
-                self._view.say(f"{self._service.name}: {one_line(notice.text)}", "yellow")
+                self._view.relay(self._service.name, notice.text)
             else:
                 self.error = self.error or notice
 

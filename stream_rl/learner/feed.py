@@ -13,6 +13,7 @@ from stream_rl.broker.log import Log, Message, Reader, Record, Writer
 from stream_rl.concurrency import run_all
 from stream_rl.config import Config
 from stream_rl.errors import TaskError
+from stream_rl.escaping import one_line
 from stream_rl.learner.assembler import AssembledGroup, Assembler
 from stream_rl.learner.scheduler import Placement, Scheduler
 from stream_rl.stream.events import DEAD_LETTERS, READY, STEPS, DeadLetter, Round, read_events
@@ -159,7 +160,11 @@ class Feed:
             await self._writer.write([Message(self._topics.dead_letters, DEAD_LETTERS.encode(one)) for one in letters])
         for letter in letters[:_WARNINGS_PER_POLL]:
             logger.warning(
-                "Record %d:%d of %s is a dead letter: %s.", letter.partition, letter.offset, topic, letter.reason
+                "Record %d:%d of %s is a dead letter: %s.",
+                letter.partition,
+                letter.offset,
+                topic,
+                one_line(letter.reason),
             )
         if len(letters) > _WARNINGS_PER_POLL:
             logger.warning("%d more are in %s.", len(letters) - _WARNINGS_PER_POLL, self._topics.dead_letters)

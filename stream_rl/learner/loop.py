@@ -47,7 +47,9 @@ async def run_learner(config: Config, log: Log) -> None:
     folder.check()
     async with Backend.open(config) as backend:
         ledger = await through_outages(read_ledger)
-        ledger.check_owner(folder)  # before fencing, which would stop the rightful learner
+        ledger.check_resume(config)  # before fencing, which would stop the rightful learner
+        for line in folder.changed_keys():
+            logger.info("Changed: %s", line)
         if ledger.finished(config.train.updates):
             logger.info("The run is over. A higher train.updates reopens it.")
             return

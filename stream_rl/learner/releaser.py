@@ -13,6 +13,7 @@ from typing import NamedTuple, NoReturn
 from msgspec.structs import replace
 
 from stream_rl.config import Config
+from stream_rl.errors import StreamRLError
 from stream_rl.learner import reporting
 from stream_rl.learner.assembler import AssembledGroup
 from stream_rl.learner.backend import Backend, Draft
@@ -100,6 +101,11 @@ class Releaser:
         await self._record(
             Updated(version, outcomes, update.hyperparameters.for_ledger(), metrics, update.result.threads)
         )
+        if update.number == 1 and (reason := reporting.common_failure(update.batch, self._config)):
+            raise StreamRLError(
+                f"Every task failed in the first batch, and all alike, so the run stops: {reason}. "
+                "Mend the cause, then start again with a new run.dir, or resume with the same command."
+            )
         await self._feed.admit()
 
     async def _validate_if_due(self) -> None:

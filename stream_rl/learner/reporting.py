@@ -12,7 +12,10 @@ import numpy as np
 
 from stream_rl.broker.log import Log
 from stream_rl.concurrency import in_thread
+from stream_rl.config import Config
 from stream_rl.episodes import TOKEN, Episode
+from stream_rl.errors import kind_of
+from stream_rl.escaping import one_line
 from stream_rl.learner.assembler import AssembledGroup
 from stream_rl.learner.metrics import LEARNER_IDLE
 from stream_rl.rollout.chat_format import ChatFormat
@@ -68,11 +71,18 @@ def validation_metrics(groups: Sequence[AssembledGroup]) -> dict[str, Any]:
     }
 
 
+def common_failure(batch: Sequence[AssembledGroup], config: Config) -> str:
+    """The error with which every episode of a full batch failed, apart from its numbers. Else nothing."""
+    if len(batch) < config.train.groups_per_update or any(group.graded or group.failure for group in batch):
+        return ""
+    return batch[0].why_failed if len({kind_of(group.why_failed) for group in batch}) == 1 else ""
+
+
 def warn_of_failures(groups: Sequence[AssembledGroup]) -> None:
     failed: dict[str, list[str]] = {}
     for assembled in groups:
         if assembled.why_failed:
-            failed.setdefault(assembled.why_failed, []).append(assembled.group.task_id)
+            failed.setdefault(assembled.why_failed, []).append(one_line(assembled.group.task_id))
     for reason, tasks in list(failed.items())[:10]:
         others = f" and {len(tasks) - 1} more" if len(tasks) > 1 else ""
         logger.warning("Task %s%s failed: %s.", tasks[0], others, reason)

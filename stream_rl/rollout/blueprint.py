@@ -16,6 +16,7 @@ from stream_rl.config import Config
 from stream_rl.config.references import resolve, resolve_args
 from stream_rl.environments import BaseEnv, SingleTurnEnvironment, ToolEnvironment
 from stream_rl.errors import InputError, StreamRLError, describe
+from stream_rl.rewards.base import arguments_for
 from stream_rl.storage import write_atomically
 from stream_rl.tools.toolbox import Toolbox
 
@@ -59,6 +60,9 @@ class Blueprint:
             options = [name for name in inspect.signature(built_in).parameters if name != "task"]
             if self.env_class is built_in and (unknown := sorted(self.env_args.keys() - options)):
                 raise InputError(f"{env} has no env.args.{unknown[0]}. It takes: {', '.join(options)}.")
+        reward_fn = self.env_args.get("reward_fn")
+        if reward_fn is not None and self._grades_as_built_in:
+            arguments_for(reward_fn, {}, "")
         try:
             self.new_agent()
             if issubclass(self.env_class, ToolEnvironment):
@@ -67,6 +71,23 @@ class Blueprint:
             raise
         except Exception as error:
             raise InputError(f"Cannot build {agent} or the tools from their arguments: {describe(error)}") from error
+
+    def require_reward(self) -> None:
+        if self._grades_as_built_in and self.env_args.get("reward_fn") is None:
+            raise InputError(
+                f"This run has no reward: {self.env_class.__name__} gives every episode 0 without env.args.reward_fn. "
+                "Name one, such as stream_rl:math_reward_fn or my_file.py:my_reward."
+            )
+
+    @property
+    def _grades_as_built_in(self) -> bool:
+        """Whether `env.args.reward_fn` alone decides the reward. A subclass may have other ways."""
+        methods = ("__init__", "from_dict", "reset", "step", "get_reward_and_next_obs", "compute_final_reward")
+        for built_in in (ToolEnvironment, SingleTurnEnvironment):
+            if isinstance(self.env_class, type) and issubclass(self.env_class, built_in):
+                own = [cls for cls in self.env_class.__mro__ if cls not in built_in.__mro__]
+                return not any(name in vars(cls) for cls in own for name in (*methods, "_finish", "reward_fn"))
+        return False
 
     def save(self, run_dir: Path) -> str:
         """Write what a script or notebook defined where local workers can load it, and return the file's name."""

@@ -12,8 +12,9 @@ from stream_rl.errors import TaskError
 from stream_rl.inference.base import Reply, Request, Sampler
 from stream_rl.inference.endpoint import ChatEndpoint, ContextFullError
 from stream_rl.model.hub import fetch_model
-from stream_rl.rollout.chat_format import ChatFormat, Message, with_roles
+from stream_rl.rollout.chat_format import ChatFormat, Message, marked_if_unfinished, opens_reasoning, with_roles
 from stream_rl.rollout.transcript import Transcript
+from stream_rl.tools.base import ToolCall
 
 _CHARACTERS_PER_TOKEN = 4
 
@@ -23,6 +24,8 @@ class Turn(NamedTuple):
     stopped: bool
     """False if the reply was cut off."""
     tokens: TokenStep | None = None
+    calls: Sequence[ToolCall] = ()
+    """The tool calls that a server took out of the text."""
 
 
 class Dialogue(Protocol):
@@ -153,7 +156,11 @@ class EndpointDialogue:
         self._budget -= sampled
         self._context = prompt + sampled
         self._size += len(self._chat.encode(reply.text)) if self._chat else len(reply.text) // _CHARACTERS_PER_TOKEN
-        return Turn(reply.text, reply.stopped)
+        in_reasoning = (
+            opens_reasoning(self._chat.render(self._messages)) if self._chat else self._endpoint.opens_reasoning
+        )
+        text = marked_if_unfinished(reply.text) if in_reasoning and not reply.stopped else reply.text
+        return Turn(text, reply.stopped, calls=reply.calls)
 
     def _measure(self, messages: Sequence[Message]) -> int:
         if self._chat is not None:

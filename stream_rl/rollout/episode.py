@@ -5,19 +5,20 @@ Workers and AgentExecutionEngine both run it.
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from stream_rl.agents import Action, BaseAgent, Step, Trajectory
 from stream_rl.config import Config
-from stream_rl.episodes import Ending, EndReason, TokenStep, is_correct
+from stream_rl.episodes import Ending, EndReason, ScaleCheck, TokenStep, is_correct
 from stream_rl.errors import TaskError, describe
 from stream_rl.inference.base import SamplerError
 from stream_rl.rollout.blueprint import Blueprint
-from stream_rl.rollout.dialogue import Dialogue
+from stream_rl.rollout.dialogue import Dialogue, Turn
 from stream_rl.rollout.guards import EpisodeFailedError, GuardedEnvironment, blame
+from stream_rl.tools.parsers import QwenToolParser, ToolParser
 
 OnStep = Callable[[TokenStep], Awaitable[None]]
 
@@ -33,6 +34,7 @@ class EpisodeRunner:
     max_steps: int | None = None
     episode_timeout: float | None = None
     gamma: float = 1.0
+    _check_scale: ScaleCheck = field(default_factory=ScaleCheck)
 
     @classmethod
     def from_config(cls, config: Config) -> "EpisodeRunner":
@@ -85,8 +87,8 @@ class EpisodeRunner:
         while reason is None:
             turn = await dialogue.reply()
             with blame("the agent"):
-                action = agent.update_from_model(turn.text)
-                trajectory.steps.append(step := _newest_step(agent, trajectory, turn.text))
+                action = agent.update_from_model(response := _response_in(turn, agent))
+                trajectory.steps.append(step := _newest_step(agent, trajectory, response))
             observation, reward, done, info = await env.step(action.action if isinstance(action, Action) else action)
             step.reward, step.done, step.info = reward, done, {**step.info, **info}
             with blame("the agent"):
@@ -106,7 +108,15 @@ class EpisodeRunner:
             if on_step is not None and turn.tokens is not None:
                 failed = len(errors) if isinstance(errors := info.get("tool_errors"), list) else 0
                 await on_step(msgspec.structs.replace(turn.tokens, reward=step.reward, tool_errors=failed))
+        self._check_scale(trajectory.reward, info.get("is_correct"))
         return Ending(reason, trajectory.reward, is_correct(trajectory.reward, info.get("is_correct")))
+
+
+def _response_in(turn: Turn, agent: BaseAgent) -> str:
+    """The reply as text. Calls that a server has parsed are written back in the format that the agent reads."""
+    parser = getattr(agent, "tool_parser", None)
+    writer = parser if isinstance(parser, ToolParser) else QwenToolParser()
+    return turn.text + "".join(map(writer.write, turn.calls))
 
 
 def _newest_step(agent: BaseAgent, trajectory: Trajectory, response: str) -> Step:

@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import logging
 import math
+import reprlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -59,8 +60,17 @@ class GuardedEnvironment:
 
     async def step(self, action: Any) -> tuple[Any, float, bool, dict[str, Any]]:
         with blame("the environment's step"):
-            observation, reward, done, info = await self._call(self._env.step, action)
-            return observation, _finite(reward), bool(done), dict(info or {})
+            match await self._call(self._env.step, action):
+                case observation, reward, done, info:
+                    return observation, _finite(reward), bool(done), dict(info or {})
+                case observation, reward, terminated, truncated, info:  # as in gymnasium
+                    limit = {"step_limit": True} if truncated and not terminated else {}
+                    return observation, _finite(reward), bool(terminated or truncated), dict(info or {}) | limit
+                case other:
+                    raise TypeError(
+                        "step must return (observation, reward, done, info), or gymnasium's five values, "
+                        f"and not {reprlib.repr(other)}"
+                    )
 
     async def final_reward(self, last_reward: float) -> float:
         if not hasattr(self._env, "compute_final_reward"):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from stream_rl.episodes import LOGPROB, TOKEN, TokenStep, pack
 from stream_rl.inference.base import Reply
-from stream_rl.rollout.chat_format import ChatFormat, Message
+from stream_rl.rollout.chat_format import ChatFormat, Message, marked_if_unfinished, opens_reasoning
 
 
 class _Piece(NamedTuple):
@@ -24,11 +24,13 @@ class Transcript:
         self._chat = chat
         self._pieces: list[_Piece] = []
         self._keep = 0
+        self._in_reasoning = False
         self.tokens: list[int] = []
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The context for the next reply."""
         text = self._chat.render(messages)
+        self._in_reasoning = opens_reasoning(text)
         position, kept = 0, []
         for piece in self._pieces:
             if not text.startswith(piece.text, position):
@@ -53,4 +55,6 @@ class Transcript:
             self._pieces.append(_Piece(self._chat.decode(reply.tokens[-1:]), reply.tokens[-1:]))
         self.tokens = self.tokens + reply.tokens
         packed = pack(context, TOKEN), pack(reply.tokens, TOKEN), pack(reply.logprobs, LOGPROB)
+        if self._in_reasoning and not reply.stopped:
+            text = marked_if_unfinished(text)
         return text, TokenStep(self._keep, *packed, reply.version, cut_off=not reply.stopped)

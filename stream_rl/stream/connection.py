@@ -43,7 +43,7 @@ async def through_outages(session: Callable[[], Awaitable[T]]) -> T:
             logger.warning("Connecting again. %s", error)
             warn_at = clock() + 60
 
-    return await retry(session, lambda e: isinstance(e, OutageError), longest_wait=_LONGEST_WAIT, on_failure=warn)
+    return await retry(session, OutageError, longest_wait=_LONGEST_WAIT, on_failure=warn)
 
 
 async def watch_topics(log: Log, config: Config) -> NoReturn:

@@ -9,8 +9,9 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from stream_rl.broker.log import Log, Reader, Record
+from stream_rl.config import Config
 from stream_rl.errors import InputError
-from stream_rl.run_folder import RunFolder
+from stream_rl.run_folder import RunFolder, checkpoint_versions
 from stream_rl.stream.events import LEDGER, LedgerEvent, Round, RunEnded, RunOpened, Updated, Validated, Version
 from stream_rl.stream.topics import Topics
 
@@ -85,9 +86,9 @@ class Ledger:
         """Whether a config that asks for this many updates has nothing left to do."""
         return self.ended is not None and self.ended.updates >= updates
 
-    def check_owner(self, folder: RunFolder) -> None:
-        """Refuse a log and a run folder that do not belong together."""
-        identity = folder.identity()
+    def check_resume(self, config: Config) -> None:
+        """Refuse a log and a run folder that do not belong together, and a config that ends in the run's past."""
+        identity = (folder := RunFolder(config)).identity()
         if self.opened is not None and (identity is None or identity.id != self.opened.run_id):
             raise InputError(
                 f"The topic {self.topic} belongs to another run than the one in {folder.path}. "
@@ -97,6 +98,12 @@ class Ledger:
             raise InputError(
                 f"The run in {folder.path} has made progress, but this broker's {self.topic} is empty. "
                 "Give the broker that the run began on, or a new run.dir to start afresh."
+            )
+        version = self.latest.number if self.latest else max(checkpoint_versions(folder.checkpoints), default=0)
+        if config.train.updates < version:
+            raise InputError(
+                f"The run in {folder.path} is at version {version}, so train.updates cannot be {config.train.updates}. "
+                "`stream-rl export --version` writes an earlier checkpoint, and a new run.dir starts afresh."
             )
 
 

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from stream_rl.errors import StreamRLError, describe
 from stream_rl.model.loading import WEIGHTS_FILE
+from stream_rl.run_folder import checkpoint_versions
 from stream_rl.storage import atomic_folder, checksum, remove_drafts
 from stream_rl.update.state import Part, State
 
@@ -45,7 +46,7 @@ class Checkpoints:
         }
 
     def versions(self) -> list[int]:
-        return sorted(int(path.name) for path in self._folder.glob("[0-9]*") if path.name.isdigit())
+        return checkpoint_versions(self._folder)
 
     def save(self, state: State, version: int, beside: Mapping[str, bytes]) -> None:
         """The older checkpoints stay until this one is whole."""

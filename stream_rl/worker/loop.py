@@ -45,6 +45,7 @@ async def run_worker(config: Config, log: Log) -> None:
     require_trainable(config)
     async with serving(config.telemetry, WORKER):
         runner = await in_thread(EpisodeRunner.from_config, config)
+        runner.blueprint.require_reward()
         policy = await in_thread(TokenPolicy.from_config, config)
         return_freed_memory()
         try:

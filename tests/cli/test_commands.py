@@ -153,8 +153,9 @@ def test_the_wheel_trains_outside_the_checkout_with_live_progress_on_a_terminal(
         (["model.name=./absent"], 2, "needs a config.json"),
         ([f"broker=127.0.0.1:{free_port()}", "kafka.connect_timeout=1"], 1, "Cannot reach Kafka at 127.0.0.1"),
         (["broker=memory", "data.train=null"], 2, "needs data.train"),
+        (["env.class=stream_rl:ToolEnvironment"], 2, "This run has no reward"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_bad_input_gives_one_message(config_file, overrides, status, message):
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
@@ -197,6 +198,21 @@ def test_overrides_alone_are_a_config(tiny_model, tmp_path):
     small = ["broker=memory", "train.updates=1", "train.groups_per_update=1", "--json"]
     summary = json.loads(stream_rl("train", *keys, *small, cwd=tmp_path).stdout)
     assert (summary["run_dir"], summary["updates"]) == (str(tmp_path / "runs" / "default"), 1)
+
+
+@pytest.mark.slow
+def test_a_resume_says_what_changed_and_refuses_to_end_in_the_past(config_file, run, broker):
+    train = ["train", config_file, f"broker={broker}"]
+    first = stream_rl(*train, "rollout.workers=2", "env.args.scale=9").stdout
+    assert "Changed" not in first and first.count("is_correct=") == 1
+    over = stream_rl(*train, "train.lr=0.5", "env.args.scale=9").stdout
+    assert "already over" in over and "another config" in over and "train.lr was 0.001 and is now 0.5" in over
+    assert "is at version 3, so train.updates cannot be 2" in stream_rl(*train, "train.updates=2", status=2).stderr
+    assert re.findall("Changed: (.*)", stream_rl(*train, "train.updates=4").stdout) == [
+        "env.args.scale was 9 and is now not set",
+        "rollout.workers was 2 and is now 1",
+        "train.updates was 3 and is now 4",
+    ]
 
 
 def test_the_version():

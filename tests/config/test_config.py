@@ -140,3 +140,39 @@ def test_a_run_cannot_gain_or_lose_its_critic(make_config):
     assert RunFolder(make_config("algorithm.name=rloo")).check()
     with pytest.raises(InputError, match="cannot resume with ppo"):
         RunFolder(make_config("algorithm.name=ppo")).check()
+
+
+def nested(lines):
+    return "env:\n  args:\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def levels(first, later):
+    return nested([first, *(later.replace("N", str(n)).replace("P", str(n - 1)) for n in range(1, 12))])
+
+
+@pytest.mark.parametrize(
+    ("content", "limit"),
+    [
+        (levels("a0: &a0 [x, x]", f"aN: &aN [{', '.join(['*aP'] * 9)}]"), "50,000 values"),
+        (levels("a0: &a0 {x: 1}", f"aN: &aN {{{', '.join(f'k{k}: {{<<: *aP}}' for k in range(9))}}}"), "50,000 values"),
+        (levels("a0: lol", f"aN: '{'${env.args.aP}' * 9}'"), "50,000 values"),
+        (levels("a0: [x]", f"aN: [{', '.join([repr('${..aP}')] * 9)}]"), "50,000 values"),
+        (nested([f"a: {'[' * 50_000}{']' * 50_000}"]), "40 levels"),
+        (nested(["a0: &a0 [x]", *(f"a{n}: &a{n} [*a{n - 1}]" for n in range(1, 200))]), "40 levels"),
+        (nested(["a: &a [*a]"]), "40 levels"),
+        ("#" * 5_000_000, "4,194,304 bytes"),
+    ],
+    ids=["aliases", "merges", "texts", "lists", "deep", "deep by aliases", "circle", "large"],
+)
+def test_a_config_past_a_limit_is_refused_with_that_limit(tmp_path, content, limit):
+    (tmp_path / "config.yaml").write_text(content)
+    with pytest.raises(InputError, match=f"the limit of {limit}"):
+        load_config(tmp_path / "config.yaml")
+
+
+def test_overrides_have_the_same_limits_and_plain_aliases_work(tmp_path):
+    for override in (f"env.args.a={'[' * 9999}{']' * 9999}", f"env.args{'.a' * 3000}=1"):
+        with pytest.raises(InputError, match="the limit of 40 levels"):
+            as_config(None, [override])
+    (tmp_path / "config.yaml").write_text(nested(["a: &tools [x]", "b: *tools", "c: ${env.args.a}"]))
+    assert load_config(tmp_path / "config.yaml").env.args == {key: ["x"] for key in "abc"}

@@ -104,6 +104,14 @@ async def test_a_run_in_which_every_task_fails_is_an_error(cluster):
         await cluster("env.args.trouble=raise").run()
 
 
+async def test_a_first_batch_that_fails_alike_stops_the_run_there(cluster):
+    run = cluster("env.args.trouble=nan", "train.updates=100")
+    with pytest.raises(StreamRLError, match="first batch, and all alike.*not a finite number"):
+        await run.run()
+    assert (await run.audit()).version == 1
+    assert (await cluster("train.updates=4", log=run.log).run()).trained >= 6
+
+
 async def test_a_group_fails_at_its_deadline(cluster):
     run = cluster("data.train=null", "train.updates=1", "rollout.group_timeout=3")
     await run.publish(GOOD | {"trouble": "hang"}, GOOD, GOOD)

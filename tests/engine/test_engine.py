@@ -19,7 +19,9 @@ from stream_rl import (
     retrying,
     save_trajectories,
 )
+from stream_rl.cli.evaluate import evaluate
 from stream_rl.errors import InputError, StreamRLError
+from stream_rl.inference import endpoint
 from stream_rl.processes import free_port
 from tests.support.games import LetterGame
 from tests.support.models import tiny_tokenizer
@@ -192,3 +194,72 @@ def test_pass_at_k_is_the_unbiased_estimate(capsys):
     expected = {"tasks": 2, "episodes": 8, "failed": 1, "pass@1": 3 / 8, "pass@2": (1 / 2 + 5 / 6) / 2, "pass@4": 1}
     assert figures == pytest.approx(expected)
     assert "37.5%" in capsys.readouterr().out
+
+
+def reply(finish_reason="stop", **message):
+    return {"choices": [{"message": message, "finish_reason": finish_reason}]}
+
+
+def single_turn(url, **arguments):
+    return engine(url, env_class=SingleTurnEnvironment, env_args={"reward_fn": math_reward_fn}, **arguments)
+
+
+@pytest.mark.parametrize("parser", ["qwen", "r1"])
+async def test_calls_that_the_server_parsed_are_run(parser):
+    def answer(path, body):
+        if "<tool_response>" in (last := body["messages"][-1]["content"]):
+            return completion(f"\\boxed{{{last.split()[1]}}}")
+        call = {"id": "1", "function": {"name": "calculator", "arguments": '{"expression": "6 * 7"}'}}
+        return reply("tool_calls", content=None, tool_calls=[call])
+
+    env = {"env_class": ToolEnvironment, "env_args": {"tools": ["calculator"], "reward_fn": math_reward_fn}}
+    with serving(answer) as server:
+        subject = engine(server.url, agent_class=ToolAgent, agent_args={"parser_name": parser}, **env)
+        (trajectory,) = await subject.execute_tasks([TASK])
+    assert (len(trajectory.steps), trajectory.reward) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        (reply(content=[{"type": "text", "text": "\\boxed{4"}, {"type": "text", "text": "2}"}]), (1, "done")),
+        (reply(content=[{"type": "thinking", "thinking": [{"text": "\\boxed{42}"}]}, {"text": "No."}]), (0, "done")),
+        (reply("content_filter", content="\\boxed{42}"), (0, "sampler_error")),
+        (reply("tool_calls", content=None), (0, "sampler_error")),
+        (reply("length", content=None, reasoning="\\boxed{42}"), (0, "length_limit")),
+    ],
+)
+async def test_replies_in_other_shapes(answer, expected):
+    with serving(lambda *_: answer) as server:
+        (trajectory,) = await single_turn(server.url).execute_tasks([TASK])
+    assert (trajectory.reward, trajectory.end_reason) == expected
+
+
+async def test_a_servers_reply_that_is_cut_off_in_reasoning_that_its_template_opened_earns_nothing():
+    answers = iter([completion(r"Hm.</think>\boxed{42}"), completion(r"Perhaps \boxed{42}? No", "length")])
+    with serving(lambda *_: next(answers)) as server:
+        trajectories = await single_turn(server.url, n_parallel_agents=1).execute_tasks([TASK] * 2)
+    assert [trajectory.reward for trajectory in trajectories] == [1, 0]
+
+
+async def test_a_rate_limit_is_waited_out_and_lowers_no_score(monkeypatch, warnings):
+    monkeypatch.setattr(endpoint, "_LONGEST_WAIT", 0.002)
+    limited = [(429, "slow down"), {"error": {"message": "upstream", "code": 429}}] * 40
+    answers = iter([*limited, completion(r"\boxed{42}")])
+    with serving(lambda *_: next(answers)) as server:
+        (trajectory,) = await single_turn(server.url).execute_tasks([TASK])
+    assert trajectory.reward == 1 and warnings().count("because of a rate limit") == 1
+
+    monkeypatch.setattr(endpoint, "_RATE_LIMIT_DEADLINE", 0.05)
+    with serving(lambda *_: limited[0]) as server, pytest.raises(StreamRLError, match="no request got past a rate"):
+        await single_turn(server.url).execute_tasks([TASK])
+
+
+@pytest.mark.parametrize("refusal", [(402, "pay up"), (429, {"error": {"code": "insufficient_quota"}})])
+async def test_an_exhausted_account_stops_the_evaluation_and_keeps_what_has_ended(make_config, tmp_path, refusal):
+    answers = iter([completion("a"), completion("b"), refusal])
+    with serving(lambda *_: next(answers)) as server:
+        keys = ["rollout.engine=openai", f"rollout.base_url={server.url}", "rollout.concurrency=1", "data.holdout=5"]
+        with pytest.raises(StreamRLError, match="no quota or credit left"):
+            await evaluate(make_config(*keys), None, tmp_path / "out.jsonl")
+    assert len(server.requests) == 3 and len((tmp_path / "out.jsonl").read_text().splitlines()) == 1

@@ -110,7 +110,9 @@ class World:
         try:
             await Learner(self.config, log, "run", doubles.Backend(self.disk, log), self.data, doubles.Reporter()).run()
         except StreamRLError as error:
-            if "Every task failed" not in str(error):
+            if "in the first batch" in str(error):
+                self.start("learner")
+            elif "Every task failed" not in str(error):
                 raise
 
     async def worker(self, log):

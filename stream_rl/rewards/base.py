@@ -70,6 +70,7 @@ def answer_text(action: Any) -> str:
 
 
 def ground_truth_of(task: Mapping[str, Any]) -> Any:
+    """Return the task's `ground_truth`, or else its `answer`, in whatever shape the task gives it."""
     for key in ("ground_truth", "answer"):
         if task.get(key) not in (None, "", []):
             return task[key]

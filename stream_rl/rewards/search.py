@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from stream_rl.rewards.base import RewardOutput, answer_text, ground_truth_of, last_boxed
+from stream_rl.rewards.base import RewardOutput, answer_text, last_boxed
+from stream_rl.rewards.truths import accepted_answers
 
 _LATEX_COMMAND = re.compile(r"\\[A-Za-z]+")
-_THOUSANDS = re.compile(r"(?<=\d)(?:,|\{,\})(?=\d{3}\b)")
+_THOUSANDS = re.compile(r"(?<=\d)(?:,|\{,\}|,\\!|\\,|[\u2009\u202f])(?=\d{3}\b)")
 _WORD = re.compile(r"(?<!\w)-?\d+(?:\.\d+)?(?!\w)|[^\W_]+")  # 2.5 stays one word, and is not 25
 _MAX_ANSWER = 10_000
 
@@ -17,16 +18,14 @@ def search_reward_fn(task_info: Mapping[str, Any], action: Any) -> RewardOutput:
 
     Case, accents, punctuation and articles do not count. `metadata["f1"]` has the overlap, for partial credit.
     """
-    truth = ground_truth_of(task_info)
-    truths = [_words(one) for one in (truth if isinstance(truth, list) else [truth])]
+    truths = [_words(truth) for truth in accepted_answers(task_info)]
     answer = last_boxed(answer_text(action))
     words = _words((answer or "")[:_MAX_ANSWER])
     correct = bool(words) and words in truths
     return RewardOutput(float(correct), {"answer": answer, "f1": max(_f1(words, one) for one in truths)}, correct)
 
 
-def _words(value: object) -> list[str]:
-    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+def _words(text: str) -> list[str]:
     text = unicodedata.normalize("NFKD", _THOUSANDS.sub("", _LATEX_COMMAND.sub(" ", text))).casefold()
     words = _WORD.findall("".join(c for c in text if not unicodedata.combining(c) and c not in "'’"))
     return [word for word in words if word not in ("a", "an", "the")] or words or text.split()

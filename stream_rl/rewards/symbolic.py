@@ -2,16 +2,23 @@
 
 import atexit
 import json
+import logging
 import os
 import queue
 import select
 import subprocess
 import sys
+from functools import lru_cache
 from pathlib import Path
 
 DEADLINE = 5.0
 _START_DEADLINE = 60.0
 _SERVER = Path(__file__).with_name("symbolic_server.py")
+log = logging.getLogger(__name__)
+
+
+class ComparisonError(Exception):
+    """math-verify could not read one of two expressions, or failed while it compared them."""
 
 
 class _Helper:
@@ -38,7 +45,12 @@ class _Helper:
         except BaseException:
             self.stop()
             raise
-        return verdict == b"True"
+        reply = json.loads(verdict)
+        if "error" in reply:
+            if reply["unexpected"]:
+                _warn_once(reply["unexpected"])
+            raise ComparisonError(reply["error"])
+        return bool(reply["equal"])
 
     def stop(self) -> None:
         if self._process is not None:
@@ -53,6 +65,11 @@ class _Helper:
         return self._process.stdout.readline().strip() if waiting.poll(deadline * 1000) else b""
 
 
+@lru_cache(maxsize=100)
+def _warn_once(kind: str) -> None:
+    log.warning("math-verify raised %s, so an answer scored 0. The `error` in a grade's metadata has details.", kind)
+
+
 # Last in, first out, so that a second process starts only under load.
 _idle: queue.LifoQueue[_Helper] = queue.LifoQueue()
 for _ in range(min(8, max(1, (os.cpu_count() or 1) // 2))):
@@ -60,7 +77,10 @@ for _ in range(min(8, max(1, (os.cpu_count() or 1) // 2))):
 
 
 def equivalent(answer: str, truth: str) -> bool:
-    """Whether two LaTeX expressions are equal. Raise TimeoutError if that takes more than DEADLINE."""
+    """Return whether two LaTeX expressions are equal.
+
+    Raise TimeoutError if that takes more than DEADLINE, and ComparisonError if math-verify cannot tell.
+    """
     helper = _idle.get()
     try:
         return helper.compare(answer, truth)

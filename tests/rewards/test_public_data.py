@@ -12,7 +12,7 @@ def test_math500():
     own = sum(math_reward_fn(row, row["solution"]).is_correct for row in rows)
     swapped = sum(math_reward_fn(other, row["solution"]).is_correct for row, other in zip(rows, others, strict=True))
     print(f"MATH-500: {own} own answers and {swapped} others accepted")
-    assert len(rows) == 500 and own >= 495 and swapped <= 5
+    assert len(rows) == 500 and own == 500 and swapped <= 1  # the one is "5" against "x=5"
 
 
 def test_humaneval():

@@ -1,0 +1,127 @@
+"""Decides whether an answer and a truth say the same.
+
+Clock times, words, units and plain numbers are settled here, because math-verify reads them all as algebra: to it,
+4:30 equals 2:15 and "east" equals "seat". What remains is a pair of expressions, which the caller's function compares.
+"""
+
+import re
+from collections.abc import Callable
+from fractions import Fraction
+
+from stream_rl.rewards.notation import expand_powers_of_ten, for_parser, tidy
+from stream_rl.rewards.units import Quantity, looks_like_a_word, read_quantity, units_agree
+
+Compare = Callable[[str, str], bool]
+
+_MAX_LENGTH = 2000  # some of the patterns take quadratic time
+_NUMBER = re.compile(r"[-+]? ?(?:\d+(?:\.\d*)?|\.\d+)")
+_COMMA_THOUSANDS = re.compile(r"(?:\w ?= ?)?[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?%?")
+_CLOCK = re.compile(r"([01]?\d|2[0-4])(?::([0-5]\d(?::[0-5]\d)?))?(?:([ap])\.?m\.?)?", re.IGNORECASE)
+_CHOICE = re.compile(r"\(?([a-zA-Z])\)?")
+_WORDS = re.compile(r"[^\W\d_]{2,}(?: [^\W\d_]+)*")
+
+
+def same_answer(answer: str, truth: str, compare_expressions: Compare) -> bool:
+    """Return whether two answers in LaTeX say the same. `compare_expressions` is called only for what needs algebra."""
+    if answer == truth or max(len(answer), len(truth)) > _MAX_LENGTH:
+        return answer == truth
+    answer, truth = tidy(answer), tidy(truth)
+    if answer and _without_spaces(answer) == _without_spaces(truth):
+        return True
+    for rule in (_same_time, _same_letter, _same_words):
+        if (verdict := rule(answer, truth)) is not None:
+            return verdict
+    answer, truth = expand_powers_of_ten(answer, truth), expand_powers_of_ten(truth, answer)
+    given, gold = read_quantity(answer), read_quantity(truth)
+    if bool(given.unit) != bool(gold.unit):
+        given, gold = read_quantity(answer, expect_unit=True), read_quantity(truth, expect_unit=True)
+    if given.remark != gold.remark or not units_agree(given.unit, gold.unit):
+        return False
+    return any(_same_value(*pair, compare_expressions) for pair in _readings(given, gold))
+
+
+def _same_time(answer: str, truth: str) -> bool | None:
+    """Compare clock times. Return None unless both are times, or one says AM or PM, since 6:10 may be a ratio."""
+    one, other = (_CLOCK.fullmatch(_plain(text).replace(" ", "")) for text in (answer, truth))
+    says_half_of_day = any(time and time[3] for time in (one, other))
+    if not one or not other:
+        return False if says_half_of_day and ":" in answer + truth else None
+    if not says_half_of_day and not (one[2] and other[2]):
+        return None
+    # A time without AM or PM is on the 24-hour clock, or else leaves them out as one may leave out a unit.
+    left_out = not (one[3] and other[3]) and int(one[1]) == int(other[1])
+    return (left_out or _hour(one) == _hour(other)) and (one[2] or "00") == (other[2] or "00")
+
+
+def _hour(time: re.Match[str]) -> int:
+    return int(time[1]) % 12 + (12 if time[3] in "pP" else 0) if time[3] else int(time[1])
+
+
+def _same_letter(answer: str, truth: str) -> bool | None:
+    """Compare single letters. Case counts for a variable, but not for a choice in parentheses such as (c)."""
+    one, other = (_CHOICE.fullmatch(_plain(text)) for text in (answer, truth))
+    if not one or not other:
+        return None
+    is_choice = ")" in answer + truth and one[1] in "abcdeABCDE"
+    return one[1].lower() == other[1].lower() if is_choice else one[1] == other[1]
+
+
+def _same_words(answer: str, truth: str) -> bool | None:
+    """Compare words without regard to case. Return None if either may be a product of variables."""
+    one, other = _plain(answer), _plain(truth)
+    if not _WORDS.fullmatch(one) or not _WORDS.fullmatch(other) or re.search(r"\b(?:and|or)\b", f"{one} {other}"):
+        return None
+    if r"\text" in answer + truth or all(looks_like_a_word(text) or text.lower() == "no" for text in (one, other)):
+        return _without_spaces(one).casefold() == _without_spaces(other).casefold()
+    return None
+
+
+def _readings(given: Quantity, gold: Quantity) -> list[tuple[str, str]]:
+    """List the pairs of values to try. 35% may stand for 0.35 or, where the other side has no sign or unit, for 35."""
+    scales = (1, 1) if given.scale == gold.scale else (given.scale, gold.scale)
+    one, other = _scaled(given.value, scales[0]), _scaled(gold.value, scales[1])
+    if ("%" in one) == ("%" in other):
+        return [(one, other)]
+    if (gold if "%" in one else given).unit:
+        return []
+    # A bare truth below 1 is a proportion far more often than a percentage, so 0.35% must not pass for 0.35.
+    if "%" in one and (number := _number(other)) is not None and abs(number) < 1:
+        return [(one, other)]
+    return [(one.replace("%", ""), other.replace("%", "")), (one, other)]
+
+
+def _scaled(value: str, scale: int) -> str:
+    if _COMMA_THOUSANDS.fullmatch(value):
+        value = value.replace(",", "")
+    if scale == 1:
+        return value
+    number = _number(value)
+    if number is not None and (number * scale).denominator == 1:
+        return str(number * scale)
+    return rf"{value}\cdot {scale}"
+
+
+def _same_value(answer: str, truth: str, compare_expressions: Compare) -> bool:
+    one, other = _number(answer), _number(truth)
+    if one is not None and other is not None:
+        return one == other
+    if (same_time := _same_time(answer, truth)) is not None:
+        return same_time
+    return bool(answer) and (answer == truth or compare_expressions(for_parser(answer), for_parser(truth)))
+
+
+def _number(text: str) -> Fraction | None:
+    """Read a plain number or percentage exactly. It is the common case, and needs no sympy."""
+    digits = text.removesuffix("%")
+    if len(digits) > _MAX_LENGTH or not _NUMBER.fullmatch(digits):
+        return None
+    return Fraction(digits.replace(" ", "")) / (1 if digits == text else 100)
+
+
+def _plain(text: str) -> str:
+    return " ".join(re.sub(r"\\text\{([^{}]*)\}", r" \1 ", text).split()).removesuffix(".")
+
+
+def _without_spaces(text: str) -> str:
+    """Remove spaces, except between digits: "3 5" is not 35, and "1, 200" is not 1,200."""
+    return re.sub(r"(?<![\d,]) | (?!\d)", "", text)

@@ -83,13 +83,15 @@ def test_zero_is_a_ground_truth_and_nothing_is_not():
         math_reward_fn({"question": "?"}, r"\boxed{0}")
 
 
-def test_a_thousand_checks_leak_no_process_and_no_descriptor():
+def test_a_thousand_checks_leak_no_process_and_no_descriptor(monkeypatch):
     def counts():
         return len(psutil.Process().children()), psutil.Process().num_fds()
 
     assert math_reward_fn({"answer": "0.5"}, r"\boxed{\frac12}").is_correct
     before = counts()
-    assert math_reward_fn({"answer": "1"}, r"\boxed{9^{9^{9^{9}}} - 1}").metadata["timed_out"]
+    with monkeypatch.context() as patch:
+        patch.setattr(symbolic, "DEADLINE", 0.5)  # one of the cases above already waits for the real deadline
+        assert math_reward_fn({"answer": "1"}, r"\boxed{9^{9^{9^{9}}} - 1}").metadata["timed_out"]
     assert all(math_reward_fn({"answer": n % 20}, rf"\boxed{{{n % 20} + 0}}").is_correct for n in range(1000))
     assert counts() == before
 

@@ -76,8 +76,20 @@ class DataConfig(Section, frozen=True):
     """The validation tasks: a file, a data set (its `test` split) or `name:split`."""
     holdout: CountOrZero = 0
     """In place of `data.val`, take this many tasks out of `data.train`. They are the same for every seed."""
-    fields: dict[str, str] = {}
-    """Task fields that are made from a file's columns, as in `{question: "{Body} {Question}"}`."""
+    fields: dict[str, str | None] = {}
+    """Task fields that are made from a file's columns, as in `{question: "{Body} {Question}"}`. A path such as
+    `{reward_model.ground_truth}` reaches into a column, and `null` leaves a column out."""
+    encoding: str | None = None
+    """The encoding of task files that are not Unicode, such as `cp1251`. Without it, the encoding is guessed, and a
+    warning names the guess."""
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(
+                f"data.encoding must name a text encoding, such as cp1251, not '{self.encoding}'"
+            ) from None
 
 
 class RolloutConfig(Section, frozen=True):

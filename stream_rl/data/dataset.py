@@ -15,9 +15,9 @@ class Dataset:
         self._tasks = [as_task(row) for row in rows]
 
     @classmethod
-    def load_data(cls, path: str | Path) -> "Dataset":
-        """Read a JSON, JSON Lines, CSV, TSV or Parquet file."""
-        return cls(row.fields for row in read_file(Path(path)))
+    def load_data(cls, path: str | Path, encoding: str | None = None) -> "Dataset":
+        """Read a JSON, JSON Lines, CSV, TSV or Parquet file, gzipped or not. `encoding` is as `data.encoding`."""
+        return cls(row.fields for row in read_file(Path(path), encoding))
 
     def __len__(self) -> int:
         return len(self._tasks)

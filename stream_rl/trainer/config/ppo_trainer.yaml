@@ -38,6 +38,7 @@ data:
   val: null
   holdout: 0
   fields: {}
+  encoding: null
   train_files: Use `data.train`.
   val_files: Use `data.val`.
   train_batch_size: Use `train.groups_per_update`.

@@ -18,23 +18,37 @@ class ToolParser(ABC):
     _USAGE: str
 
     def parse(self, text: str) -> list[ToolCall]:
-        """The calls in a reply, in order. One that cannot be read comes back with its `error` set."""
-        calls = []
-        rest = without_reasoning(text)
-        while self._OPEN in rest:
-            rest = rest.partition(self._OPEN)[2].lstrip()
-            try:
-                # The JSON says where it ends, so a tag inside one of its strings is only text.
-                call, after = self._read(rest)
-            except (ValueError, RecursionError):
-                call = None
-            if call is not None and (not after or after.startswith((self._CLOSE, self._OPEN))):
-                calls.append(call)
-                rest = after
+        """The calls that a reply makes after its thinking, in order. One that cannot be read has its `error` set.
+
+        The reply is read from left to right and each call is passed over whole, so a tag in an argument is only text.
+        """
+        tags = re.compile(f"<think>|</think>|{re.escape(self._OPEN)}")
+        calls: list[ToolCall] = []
+        thinking = False
+        while tag := tags.search(text):
+            text = text[tag.end() :]
+            if tag[0] == "<think>":
+                thinking = True
+            elif tag[0] == "</think>":  # some templates open the tag themselves, so all before it was thinking
+                calls, thinking = [], False
             else:
-                calls.append(ToolCall("", error="the tool call is invalid JSON"))
-                rest = rest.partition(self._CLOSE)[2]
+                call, text = self._next_call(text.lstrip())
+                if not thinking:
+                    calls.append(call)
         return calls
+
+    def _next_call(self, text: str) -> tuple[ToolCall, str]:
+        """The call whose opening tag has just been passed, and the text after it."""
+        try:
+            call, after = self._read(text)
+        except (ValueError, RecursionError):
+            call, after = None, text
+        if call is not None and (not after or after.startswith((self._CLOSE, self._OPEN, "<think>"))):
+            return call, after
+        # A broken call reaches to its closing tag. If another call opens first, it has none.
+        end = re.search(f"{re.escape(self._OPEN)}|{re.escape(self._CLOSE)}", after)
+        rest = after[end.end() :] if end and end[0] == self._CLOSE else after
+        return ToolCall("", error="the tool call is invalid JSON"), rest
 
     def get_tool_prompt(self, schemas: Sequence[dict[str, Any]]) -> str:
         """The part of a system prompt that lists the tools and shows the format."""
@@ -78,10 +92,14 @@ def without_reasoning(text: str) -> str:
 
 
 def as_call(value: object) -> ToolCall:
-    """A call from {"name": ..., "arguments": ...}, where the arguments may be a string of JSON."""
+    """A call from {"name": ..., "arguments": ...}. The arguments may be a string of JSON, or be named "parameters"."""
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         return ToolCall("", error='a tool call needs "name" and "arguments"')
-    arguments = value.get("arguments", {})
+    key = "parameters" if "parameters" in value and not value.get("arguments") else "arguments"
+    if stray := _stray_keys(value, key):
+        error = f'a tool call has only "name" and "arguments"; put "{stray[0][:40]}" inside "arguments" or leave it out'
+        return ToolCall(value["name"], error=error)
+    arguments = value.get(key, {})
     if isinstance(arguments, str):
         try:
             arguments = _DECODER.decode(arguments)
@@ -90,6 +108,16 @@ def as_call(value: object) -> ToolCall:
     if not isinstance(arguments, dict):
         return ToolCall(value["name"], error='"arguments" must be a JSON object')
     return ToolCall(value["name"], arguments)
+
+
+def _stray_keys(call: dict[str, Any], arguments_key: str) -> list[str]:
+    """The keys that may hold arguments in the wrong place, without which the tool must not run."""
+    harmless = {"name", arguments_key, *(key for key in ("arguments", "parameters") if not call.get(key))}
+    if call.get("type") == "function":
+        harmless.add("type")
+    if arguments_key in call:  # OpenAI's format numbers its calls
+        harmless |= {"id", "call_id", "index"}
+    return [str(key) for key in call if key not in harmless]
 
 
 _PARSERS: dict[str, type[ToolParser]] = {"qwen": QwenToolParser, "r1": R1ToolParser}

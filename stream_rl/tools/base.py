@@ -1,5 +1,5 @@
+import functools
 import inspect
-import typing
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from stream_rl.errors import StreamRLError
+from stream_rl.tools.schemas import parameters_schema
 
 
 class ToolUnavailableError(StreamRLError):
@@ -53,25 +54,15 @@ class Tool:
         self, name: str | None = None, description: str | None = None, function: Callable[..., Any] | None = None
     ) -> None:
         self.function = function
-        self.name = name or getattr(function, "__name__", type(self).__name__)
-        doc = inspect.getdoc(function) if function else type(self).__doc__
+        original = function.func if isinstance(function, functools.partial) else function
+        self.name: str = name or getattr(original, "__name__", None) or type(self).__name__
+        doc = inspect.getdoc(original) if function else type(self).__doc__
         self.description = description or " ".join((doc or "").split("\n\n")[0].split())
 
     @property
     def json(self) -> dict[str, Any]:
         """The schema that the model is shown, in OpenAI's function format."""
-        function = implementation(self)
-        hints = typing.get_type_hints(function, include_extras=True)
-        parameters = [
-            parameter
-            for parameter in inspect.signature(function).parameters.values()
-            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        ]
-        schema = {
-            "type": "object",
-            "properties": {parameter.name: _schema(hints.get(parameter.name, Any)) for parameter in parameters},
-            "required": [parameter.name for parameter in parameters if parameter.default is parameter.empty],
-        }
+        schema = parameters_schema(implementation(self))
         return {
             "type": "function",
             "function": {"name": self.name, "description": self.description, "parameters": schema},
@@ -94,22 +85,3 @@ def implementation(tool: Tool) -> Callable[..., Any]:
     if type(tool).forward is not Tool.forward:
         return tool.forward
     return getattr(tool, "async_forward", None) or tool.function or tool.forward
-
-
-def _schema(hint: Any) -> dict[str, Any]:
-    """`Annotated[int, "what it means"]` describes an argument."""
-    schema = msgspec.json.schema(hint, schema_hook=lambda _: {})
-    if (definitions := schema.pop("$defs", None)) is not None:
-        schema = _inlined(schema, definitions, depth=4)
-    if notes := [note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str)]:
-        schema["description"] = notes[0]
-    return schema
-
-
-def _inlined(value: Any, definitions: dict[str, Any], depth: int) -> Any:
-    """An enum or dataclass written out in place, since an argument's schema has no root to refer to."""
-    if isinstance(value, dict) and "$ref" in value:
-        return _inlined(definitions[value["$ref"].rpartition("/")[2]], definitions, depth - 1) if depth else {}
-    if isinstance(value, dict):
-        return {key: _inlined(item, definitions, depth) for key, item in value.items()}
-    return [_inlined(item, definitions, depth) for item in value] if isinstance(value, list) else value

@@ -1,34 +1,29 @@
 """The tools of one agent or environment."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from stream_rl.concurrency import settle, start_thread
-from stream_rl.errors import InputError, describe
+from stream_rl.errors import describe
+from stream_rl.tools.arguments import ArgumentError, checked_arguments
 from stream_rl.tools.base import Tool, ToolCall, ToolOutput, ToolUnavailableError, implementation
-from stream_rl.tools.calculator import Calculator
-from stream_rl.tools.python import PythonTool
-
-ToolMap = Mapping[str, Callable[..., Tool]]
-_REGISTERED: ToolMap = {"calculator": Calculator, "python": PythonTool}
+from stream_rl.tools.building import ToolList as ToolList
+from stream_rl.tools.building import ToolMap as ToolMap
+from stream_rl.tools.building import build_tools
 
 
 class Toolbox:
-    def __init__(self, tools: Sequence[str] | None, tool_map: ToolMap | None) -> None:
-        if isinstance(tools, str):
-            raise InputError(f"tools must be a list of names, as in [{tools}].")
-        for name in tools or ():
-            if name not in _REGISTERED:
-                raise InputError(
-                    f"There is no tool '{name}'. The tools are: {', '.join(_REGISTERED)}. Your own go in tool_map."
-                )
-        classes = {name: _REGISTERED[name] for name in tools or ()} | dict(tool_map or {})
-        self._tools = {name: cls(name=name) for name, cls in classes.items()}
+    def __init__(self, tools: ToolList | None, tool_map: ToolMap | None) -> None:
+        self._tools = build_tools(tools, tool_map)
 
     @property
     def schemas(self) -> list[dict[str, Any]]:
-        return [tool.json for tool in self._tools.values()]
+        """What the model is shown. A tool's key in `tool_map` is its name there, whatever the tool calls itself."""
+        schemas = {name: tool.json for name, tool in self._tools.items()}
+        return [
+            schema | {"function": schema["function"] | {"name": name}} if "function" in schema else schema
+            for name, schema in schemas.items()
+        ]
 
     @property
     def pure(self) -> bool:
@@ -46,22 +41,21 @@ class Toolbox:
 
     def _run(self, call: ToolCall) -> ToolOutput:
         """A bad call and a tool that raises both become an error that the model can read."""
-        if problem := call.error or self._problem_with(call):
-            return ToolOutput(call.name, error=problem)
+        if call.error:
+            return ToolOutput(call.name, error=call.error)
+        if (tool := self._tools.get(call.name)) is None:
+            known = ", ".join(self._tools) or "none"
+            return ToolOutput(call.name, error=f"there is no tool '{call.name}'; the tools are: {known}")
         try:
-            result = settle(implementation(self._tools[call.name])(**call.arguments))
+            arguments = checked_arguments(call.name, tool, call.arguments)
+        except ArgumentError as error:
+            return ToolOutput(call.name, error=str(error))
+        except RecursionError:
+            return ToolOutput(call.name, error="the arguments are nested too deeply")
+        try:
+            result = settle(implementation(tool)(**arguments))
         except ToolUnavailableError:
             raise
         except Exception as error:
             return ToolOutput(call.name, error=describe(error))
         return result if isinstance(result, ToolOutput) else ToolOutput(call.name, output=result)
-
-    def _problem_with(self, call: ToolCall) -> str | None:
-        if call.name not in self._tools:
-            return f"there is no tool '{call.name}'; the tools are: {', '.join(self._tools) or 'none'}"
-        signature = inspect.signature(implementation(self._tools[call.name]))
-        try:
-            signature.bind(**call.arguments)
-        except TypeError:
-            return f"the arguments of {call.name} are: {', '.join(signature.parameters) or 'none'}"
-        return None

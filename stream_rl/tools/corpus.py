@@ -3,6 +3,7 @@
 import functools
 import logging
 import threading
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,16 @@ class Index:
 
         logging.getLogger("bm25s").setLevel(logging.WARNING)  # it sets its own logger to DEBUG
         self._passages = passages
-        self._words = functools.partial(
+        self._tokenize = functools.partial(
             bm25s.tokenize, stopwords="en", stemmer=Stemmer.Stemmer("english"), return_ids=False, show_progress=False
         )
         self._lock = threading.Lock()  # the stemmer is not thread-safe
         self._bm25 = bm25s.BM25()
         self._bm25.index(self._words([passage.content for passage in passages]), show_progress=False)
+
+    def _words(self, texts: list[str]) -> Any:
+        """An accent may be part of its letter or follow it, and both spellings must match."""
+        return self._tokenize([unicodedata.normalize("NFKC", text) for text in texts])
 
     def search(self, query: str, count: int) -> list[Passage]:
         with self._lock:
@@ -57,7 +62,7 @@ def _build(path: Path, modified: int) -> Index:
 
 
 def _passage(number: int, row: Row) -> Passage:
-    fields = row.fields
+    fields = {key.lower(): value for key, value in row.fields.items()} | row.fields  # a spreadsheet may say Text
     name = next((name for name in _TEXT_FIELDS if fields.get(name) is not None), None)
     if name is None:
         raise InputError(f"{row.where}: a passage needs one of the fields {', '.join(_TEXT_FIELDS)}.")

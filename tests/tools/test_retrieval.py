@@ -29,6 +29,11 @@ def test_a_corpus_in_process(tmp_path, monkeypatch):
     assert {str(tool.forward(query)) for query in ("", "the", "zebra")} == {"Nothing was found."}
 
 
+def test_a_corpus_with_capitals_in_its_header_and_decomposed_accents(tmp_path):
+    (corpus := tmp_path / "corpus.csv").write_text("Title,Text\nVienna,A cafe\u0301\nLisbon,A city\n")
+    assert str(LocalRetrievalTool(corpus=corpus).forward("caf\u00e9")) == "[1] Vienna: A cafe\u0301"
+
+
 def test_a_bad_corpus_is_named(tmp_path):
     (corpus := tmp_path / "corpus.jsonl").write_text('{"text": "a"}\n{"body": "b"}')
     with pytest.raises(InputError, match="line 2: a passage needs"):

@@ -1,0 +1,124 @@
+"""What a sandboxed interpreter does to itself before it runs a model's code. None of it can be undone."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+import struct
+import sys
+
+# Each system call's number on x86-64 and on aarch64, or None where the machine has no such call.
+_ARCHITECTURES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
+_CLONE, _CLONE3, _PRLIMIT = (56, 220), (435, 435), (302, 261)
+_SIGNALLING = {"kill": (62, 129), "tgkill": (234, 131), "rt_sigqueueinfo": (129, 138), "rt_tgsigqueueinfo": (297, 240)}
+_REFUSED = {
+    "fork": (57, None),
+    "vfork": (58, None),
+    # These would take the process out of the group that is killed at the end.
+    "setpgid": (109, 154),
+    "setsid": (112, 157),
+    # These reach into other processes.
+    "tkill": (200, 130),
+    "pidfd_send_signal": (424, 424),
+    "pidfd_getfd": (438, 438),
+    "ptrace": (101, 117),
+    "process_vm_readv": (310, 270),
+    "process_vm_writev": (311, 271),
+    "perf_event_open": (298, 241),
+    # The kernel's keyrings hold the user's credentials.
+    "add_key": (248, 217),
+    "request_key": (249, 218),
+    "keyctl": (250, 219),
+}
+_SET_DUMPABLE, _SET_SECCOMP, _NO_NEW_PRIVILEGES = 4, 22, 38
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def limit(seconds: float, memory_mb: int, may_signal: int | None = None) -> None:
+    """Bound this process's time, memory and file size, and let it start no process and signal only `may_signal`."""
+    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: 64 << 20, resource.RLIMIT_AS: memory_mb << 20}
+    if not _filter_system_calls(may_signal or os.getpid()):
+        limits[resource.RLIMIT_NPROC] = 0
+    for kind, most in limits.items():
+        with contextlib.suppress(ValueError):  # the limit is lower already, or macOS has none for memory
+            resource.setrlimit(kind, (most, most))
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+
+
+def hide_this_process() -> None:
+    """Close this process's memory, environment and descriptors to other processes of the same user."""
+    if sys.platform == "linux":
+        _call("prctl", _SET_DUMPABLE, 0, 0, 0, 0)
+
+
+def drop_privileges() -> None:
+    """Give up root's power over other processes, for good: no program that is run later gets it back."""
+    if sys.platform != "linux":
+        return
+    _call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    header, held = struct.pack("Ii", 0x20080522, 0), ctypes.create_string_buffer(24)
+    _call("capget", header, held)
+    # Root keeps the right to pass file permissions, because its Python may lie in another user's home folder.
+    kept = struct.unpack("6I", held.raw)[0] & 0b10
+    _call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
+
+
+def landlock_version() -> int:
+    """The version of Landlock that the kernel offers, or 0 if it offers none."""
+    if sys.platform != "linux":
+        return 0
+    return max(0, int(_libc.syscall(*map(ctypes.c_long, (_CREATE_RULESET, 0, 0, 1)))))
+
+
+def restrict_files(readable: list[str], writable: list[str]) -> None:
+    """With Landlock, refuse every path but these and what lies under them. That closes /proc too."""
+    version = landlock_version()
+    every_right = (1 << {1: 13, 2: 14}.get(version, 15)) - 1
+    reading, rights_of_a_file, making_devices = 0b1101, 0b100_0000_0000_0111, 0b1000_0100_0000
+    # From version 6, Landlock can also keep signals and abstract Unix sockets inside the sandbox.
+    attributes = struct.pack("QQQ", every_right, 0, 0b11 if version >= 6 else 0)
+    ruleset = _call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
+    for paths, rights in ((readable, reading), (writable, every_right & ~making_devices)):
+        for path in filter(os.path.exists, paths):
+            descriptor = os.open(path, os.O_PATH)
+            allowed = rights if os.path.isdir(path) else rights & rights_of_a_file
+            _call("syscall", _ADD_RULE, ruleset, 1, struct.pack("=Qi", allowed, descriptor), 0)
+            os.close(descriptor)
+    _call("syscall", _RESTRICT_SELF, ruleset, 0)
+    os.close(ruleset)
+
+
+def _filter_system_calls(may_signal: int) -> bool:
+    """Install a seccomp filter, and say whether that worked. RLIMIT_NPROC would bar threads, and not bind root."""
+    if sys.platform != "linux" or os.uname().machine not in _ARCHITECTURES:
+        return False
+    column, architecture = _ARCHITECTURES[os.uname().machine]
+    load, if_equal, if_bits, finish = 0x20, 0x15, 0x45, 0x06
+    allow, refuse, not_implemented = ((finish, 0, 0, verdict) for verdict in (0x7FFF0000, 0x50001, 0x50026))
+    number, first_argument, clone_thread, x32_call = (load, 0, 0, 0), (load, 0, 0, 16), 0x10000, 0x40000000
+
+    program = [(load, 0, 0, 4), (if_equal, 1, 0, architecture), refuse, number, (if_bits, 0, 1, x32_call), refuse]
+    # The flags of clone3 cannot be read here. When it is not implemented, libc falls back to clone.
+    program += [(if_equal, 0, 1, _CLONE3[column]), not_implemented]
+    for numbers in _REFUSED.values():
+        if (refused := numbers[column]) is not None:
+            program += [(if_equal, 0, 1, refused), refuse]
+    program += [(if_equal, 0, 4, _CLONE[column]), first_argument, (if_bits, 1, 0, clone_thread), refuse, allow]
+    for call, target in [(_PRLIMIT, 0), *((call, may_signal) for call in _SIGNALLING.values())]:
+        program += [(if_equal, 0, 4, call[column]), first_argument, (if_equal, 1, 0, target), refuse, allow]
+    program.append(allow)
+
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in program))
+    header, filter_mode = struct.pack("HP", len(program), ctypes.addressof(code)), 2
+    return not _libc.prctl(_SET_SECCOMP, ctypes.c_long(filter_mode), header, None, None)
+
+
+def _call(function: str, *arguments: object) -> int:
+    """Call libc, and raise if it fails, so that code never runs with a protection silently missing."""
+    result: int = getattr(_libc, function)(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments))
+    if result < 0:
+        raise OSError(ctypes.get_errno(), f"the sandbox's {function} failed: {os.strerror(ctypes.get_errno())}")
+    return result

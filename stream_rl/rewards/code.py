@@ -4,9 +4,11 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from stream_rl.errors import TaskError
-from stream_rl.rewards.base import RewardOutput, answer_text, ground_truth_of
-from stream_rl.sandbox.runner import Limits, run_python
+from stream_rl.rewards.base import RewardOutput, answer_text
+from stream_rl.rewards.code_outputs import same_output, same_result, tolerance_of
+from stream_rl.rewards.code_prompt import prompt_of
+from stream_rl.rewards.code_truth import Calls, Runs, tests_of
+from stream_rl.sandbox.runner import Code, Limits, Tests, run_calls, run_python, run_tests
 
 _LIMITS = Limits(seconds=10.0, memory_mb=1024, output_bytes=2**22)
 _BLOCK = re.compile(r"```[ \t]*([\w+-]*)[ \t]*\r?\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
@@ -15,16 +17,21 @@ _BLOCK = re.compile(r"```[ \t]*([\w+-]*)[ \t]*\r?\n(.*?)(?:^[ \t]*```|```[ \t]*$
 def code_reward_fn(task_info: Mapping[str, Any], action: Any) -> RewardOutput:
     """1 if the reply's last Python block (or, without one, the whole reply) passes every test, else 0.
 
-    `ground_truth` is test source, a list of assertions, or a list of {input, output} pairs for stdin and stdout.
+    `ground_truth` is test source, a list of assertions, or cases with an input and an output, as APPS, TACO and
+    LiveCodeBench publish them. One that can test nothing raises TaskError.
     """
-    tests, code = _tests_of(task_info), _code_in(answer_text(action))
-    if not code.strip():
+    tests, source = tests_of(task_info), _code_in(answer_text(action))
+    entry_point = str(task_info.get("entry_point") or "") or None
+    prompt = prompt_of(task_info, tests.function if isinstance(tests, Calls) else entry_point)
+    code = Code(source, prompt.prelude, usual_imports=isinstance(tests, Calls) or "class Solution" in source)
+    if not source.strip():
         error: str | None = "the reply has no code"
-    elif isinstance(tests, str):
-        result = run_python(code, _LIMITS, tests=tests, entry_point=task_info.get("entry_point"))
-        error = None if result.tests_passed else result.error or "the code exited before the tests ended"
+    elif isinstance(tests, Runs):
+        error = _check_runs(code, tests, tolerance_of(task_info))
+    elif isinstance(tests, Calls):
+        error = _check_calls(code, tests, tolerance_of(task_info))
     else:
-        error = next(filter(None, (_check_pair(code, pair, number) for number, pair in enumerate(tests, 1))), None)
+        error = run_tests(code, _LIMITS, Tests(tests.text, prompt.helpers, entry_point, prompt.asked_for))
     return RewardOutput(float(error is None), {"error": error and error[-2000:]}, is_correct=error is None)
 
 
@@ -34,35 +41,23 @@ def _code_in(text: str) -> str:
     return textwrap.dedent(blocks[-1]) if blocks else text
 
 
-def _tests_of(task: Mapping[str, Any]) -> str | list[dict[str, Any]]:
-    tests = ground_truth_of(task)
-    if isinstance(tests, str) and re.match(r'\s*\[\s*[{"]', tests):  # a list, as a CSV cell holds one
+def _check_runs(code: Code, tests: Runs, tolerance: float) -> str | None:
+    for number, (given, expected) in enumerate(tests.cases, 1):
+        result = run_python(code, _LIMITS, stdin=given)
+        if result.error or not same_output(result.stdout, expected, tolerance):
+            return f"test {number}: {result.error or 'the output is wrong'}"
+    return None
+
+
+def _check_calls(code: Code, tests: Calls, tolerance: float) -> str | None:
+    """The sandbox is given only the arguments. The results are compared here, where the code cannot reach."""
+    result = run_calls(code, _LIMITS, tests.function, [arguments for arguments, _ in tests.cases])
+    lines = iter(result.stdout.splitlines())
+    for number, (_, accepted) in enumerate(tests.cases, 1):
         try:
-            tests = json.loads(tests)
-        except ValueError as error:
-            raise TaskError(f"ground_truth starts like a JSON list, but is not valid JSON ({error})") from None
-    if (
-        isinstance(tests, list)
-        and tests
-        and all(isinstance(t, dict) and {"input", "output"} <= t.keys() for t in tests)
-    ):
-        return tests
-    if isinstance(tests, list) and all(isinstance(test, str) for test in tests):
-        tests = "\n".join(map(textwrap.dedent, tests))
-    if not isinstance(tests, str) or not re.search(r"assert|raise", tests):
-        raise TaskError("ground_truth must be test source, a list of assertions, or a list of {input, output} pairs")
-    return tests
-
-
-def _check_pair(code: str, pair: dict[str, Any], number: int) -> str | None:
-    given, expected = (
-        "\n".join(map(str, v)) if isinstance(v, list) else str(v) for v in (pair["input"], pair["output"])
-    )
-    result = run_python(code, _LIMITS, stdin=given)
-    if result.error is None and _lines(result.stdout) == _lines(expected):
-        return None
-    return f"test {number}: {result.error or 'the output is wrong'}"
-
-
-def _lines(text: str) -> list[str]:
-    return [line.rstrip() for line in text.strip().splitlines()]
+            returned = json.loads(next(lines, ""))
+        except (ValueError, RecursionError):
+            return f"test {number}: {result.error or 'the function gave no result that can be read'}"
+        if not any(same_result(returned, expected, tolerance) for expected in accepted):
+            return f"test {number}: the result is wrong"
+    return None

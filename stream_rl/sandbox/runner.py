@@ -1,9 +1,10 @@
-"""A child process with limits on time, memory, output and processes, under bubblewrap where that works."""
+"""A child process with limits on time, memory, output and processes, under bubblewrap or else Landlock."""
 
 import contextlib
 import functools
 import json
 import logging
+import marshal
 import os
 import selectors
 import shutil
@@ -13,13 +14,43 @@ import sys
 import tempfile
 import threading
 import time
-import uuid
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-_CHILD = Path(__file__).with_name("child.py").read_text()
+from stream_rl.errors import TaskError
+from stream_rl.sandbox.confinement import hide_this_process, landlock_version
+
+# The sandbox may not see this package, so it is handed these modules compiled, each after those that it imports.
+_MODULES = ("confinement", "program", "child")
+_TEST_MODULES: tuple[str, ...] = (
+    "values",
+    "proxies",
+    "references",
+    "peer",
+    "solution",
+    "checks",
+    "names",
+    "pytest_stand_in",
+    "suite",
+    "judge",
+)
+_START = """
+import marshal, os, sys
+with open("job", "rb") as file:
+    modules, job = marshal.loads(file.read())
+os.remove("job")
+for name, code in modules:
+    sys.modules[name] = module = type(sys)(name)
+    exec(code, vars(module))
+sys.modules["stream_rl.sandbox.child"].main(job)
+"""
 _SCRATCH = "/scratch"
 _SYSTEM = ["/usr", "/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache"]
+_VISIBLE = list(dict.fromkeys([*_SYSTEM, sys.base_prefix, os.path.realpath(sys.base_prefix), sys.prefix]))
+# Landlock leaves the network open, so it also leaves what is needed to look up a host and check its certificate.
+_ALSO_READABLE = ["/etc/hosts", "/etc/resolv.conf", "/etc/nsswitch.conf", "/etc/ssl/certs", "/etc/localtime"]
+_ALSO_READABLE += ["/dev/random", "/dev/urandom", "/dev/zero", "/sys/devices/system/cpu", "/nix/store"]
 # More at once would only slow each other towards their deadlines.
 _slots = threading.BoundedSemaphore(max(4, 2 * (os.cpu_count() or 1)))
 _choosing = threading.Lock()
@@ -32,37 +63,81 @@ class Limits(NamedTuple):
     output_bytes: int = 10_000
 
 
+class Code(NamedTuple):
+    """A model's code, with what it may take for granted."""
+
+    source: str
+    prelude: Sequence[str] = ()
+    """Statements that run before it, such as the imports that its prompt showed."""
+    usual_imports: bool = False
+    """Whether names such as `List`, `deque` and `math` are there without an import."""
+
+
+class Tests(NamedTuple):
+    source: str
+    helpers: Sequence[str] = ()
+    """Statements that run before the tests, in their process."""
+    entry_point: str | None = None
+    asked_for: str | None = None
+    """The function or class that the prompt seems to ask for."""
+
+
 class Result(NamedTuple):
     stdout: str
     stderr: str
     error: str | None
     """Why the code did not end well, in words for the model."""
-    tests_passed: bool
 
 
-def run_python(
-    code: str, limits: Limits, *, stdin: str = "", echo: bool = False, tests: str = "", entry_point: str | None = None
-) -> Result:
-    """Run code as a script. With `echo`, print its last expression; with `tests`, import it and run those."""
+def run_python(code: Code, limits: Limits, *, stdin: str = "", echo: bool = False) -> Result:
+    """Run code as a script. With `echo`, print its last expression."""
+    return _run({"kind": "script", "echo": echo}, code, limits, stdin)
+
+
+def run_calls(code: Code, limits: Limits, function: str | None, calls: list[list[Any]]) -> Result:
+    """Call one of the code's functions with each list of arguments. Each result is a line of JSON in `stdout`."""
+    return _run({"kind": "calls", "function": function, "calls": calls}, code, limits, "")
+
+
+def run_tests(code: Code, limits: Limits, tests: Tests) -> str | None:
+    """Say why the code fails the tests, or return None if it passes. Tests that can judge nothing raise TaskError."""
+    # The tests' process keeps the time itself, so that it can reap the solution's. The grace lets it do so.
+    result = _run({"kind": "tests"}, code, limits, json.dumps(tests._asdict()), grace=1.0)
+    if result.error or not result.stdout:
+        return result.error or "the tests exited before they ended"
+    verdict = json.loads(result.stdout)
+    if verdict["bad_tests"]:
+        raise TaskError(f"ground_truth must be tests that can judge a solution, but {verdict['error']}")
+    error: str | None = verdict["error"]
+    return error
+
+
+@contextlib.contextmanager
+def _slot() -> Iterator[None]:
+    """Wait for a turn to run. This is the only place where a run queues, and its time limit starts afterwards."""
+    with _slots:
+        yield
+
+
+def _run(job: dict[str, Any], code: Code, limits: Limits, stdin: str, grace: float = 0.0) -> Result:
     with _choosing:
         bubblewrap = _bubblewrap()
-    # Exit status 0 proves nothing, since the code may exit early. The child leaves this file only after the tests.
-    receipt = uuid.uuid4().hex
-    job = {
-        "code": code,
-        "echo": echo,
-        "tests": tests,
-        "entry_point": entry_point,
-        "receipt": receipt,
-        **limits._asdict(),
-    }
-    with _slots, tempfile.TemporaryDirectory(prefix="stream-rl-") as scratch, tempfile.TemporaryFile() as given:
-        Path(scratch, "job.json").write_text(json.dumps(job))
+        use_landlock = not bubblewrap and _landlock()
+    modules = [_compiled(name) for name in _MODULES + (_TEST_MODULES if job["kind"] == "tests" else ())]
+    job |= {"code": code.source, "prelude": list(code.prelude), "usual_imports": code.usual_imports}
+    job |= {"seconds": float(limits.seconds), "memory_mb": int(limits.memory_mb)}
+    with (
+        _slot(),
+        tempfile.TemporaryDirectory(prefix="stream-rl-") as scratch,
+        tempfile.TemporaryFile(dir=scratch) as given,
+    ):
+        job["landlock"] = use_landlock and {"readable": _VISIBLE + _ALSO_READABLE, "writable": [scratch, os.devnull]}
+        Path(scratch, "job").write_bytes(marshal.dumps((modules, job)))
         given.write(stdin.encode(errors="replace"))
         given.seek(0)
         home = _SCRATCH if bubblewrap else scratch
         with subprocess.Popen(
-            [*(_wrapper(bubblewrap, scratch) if bubblewrap else ()), sys.executable, "-I", "-u", "-c", _CHILD],
+            [*(_wrapper(bubblewrap, scratch) if bubblewrap else ()), sys.executable, "-I", "-u", "-c", _START],
             stdin=given,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -71,21 +146,26 @@ def run_python(
             start_new_session=True,
         ) as process:
             try:
-                (stdout, stderr), error = _collect(process, limits)
+                (stdout, stderr), error = _collect(process, limits, grace)
             finally:
                 with contextlib.suppress(ProcessLookupError, PermissionError):  # it has ended by itself
                     os.killpg(process.pid, signal.SIGKILL)
-        passed = os.path.lexists(Path(scratch, receipt))
     if error is None and process.returncode:
         error, stderr = stderr.strip() or f"the code ended with status {process.returncode}", ""
-    return Result(stdout, stderr, error, passed)
+    return Result(stdout, stderr, error)
 
 
-def _collect(process: "subprocess.Popen[bytes]", limits: Limits) -> tuple[list[str], str | None]:
+@functools.cache
+def _compiled(name: str) -> tuple[str, Any]:
+    source = Path(__file__).with_name(f"{name}.py").read_text()
+    return f"stream_rl.sandbox.{name}", compile(source, f"<sandbox {name}>", "exec", optimize=0)
+
+
+def _collect(process: "subprocess.Popen[bytes]", limits: Limits, grace: float) -> tuple[list[str], str | None]:
     """Read both streams until the process ends or passes a limit."""
     assert process.stdout is not None and process.stderr is not None
     streams = {process.stdout.fileno(): bytearray(), process.stderr.fileno(): bytearray()}
-    deadline, error = time.monotonic() + limits.seconds, None
+    deadline, error = time.monotonic() + limits.seconds + grace, None
     too_slow = f"the code was stopped after {limits.seconds:g} s"
     with selectors.DefaultSelector() as selector:
         for descriptor in streams:
@@ -110,10 +190,9 @@ def _collect(process: "subprocess.Popen[bytes]", limits: Limits) -> tuple[list[s
 def _wrapper(bubblewrap: str, scratch: str) -> list[str]:
     """No network, and of the file system only the system's libraries, this Python and the scratch folder."""
     command = [bubblewrap, "--unshare-all", "--die-with-parent", "--cap-drop", "ALL", "--bind", scratch, _SCRATCH]
-    visible = dict.fromkeys([*_SYSTEM, sys.base_prefix, os.path.realpath(sys.base_prefix), sys.prefix])
-    for path in visible:
+    for path in _VISIBLE:
         command += ["--ro-bind-try", path, path]
-    if not any(path.startswith("/tmp/") for path in visible):  # for code that names /tmp, unless Python lives there
+    if not any(path.startswith("/tmp/") for path in _VISIBLE):  # for code that names /tmp, unless Python lives there
         command += ["--symlink", _SCRATCH, "/tmp"]
     return [*command, "--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", _SCRATCH]
 
@@ -127,7 +206,14 @@ def _bubblewrap() -> str | None:
         if trial.returncode == 0:
             return program
         problem = trial.stderr.decode(errors="replace").strip()
-    logger.warning(
-        "Model-written code will run without bubblewrap (%s), so it can reach the network and your files.", problem
-    )
+    reach = "the network" if landlock_version() else "the network, your files and your other processes' environments"
+    logger.warning("Model-written code will run without bubblewrap (%s), so it can reach %s.", problem, reach)
     return None
+
+
+def _landlock() -> bool:
+    """Whether Landlock is there to close /proc. If not, this process at least closes its own entry."""
+    if landlock_version():
+        return True
+    hide_this_process()
+    return False

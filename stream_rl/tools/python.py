@@ -1,4 +1,4 @@
-from stream_rl.sandbox.runner import Limits, run_python
+from stream_rl.sandbox.runner import Code, Limits, run_python
 from stream_rl.tools.base import Tool, ToolOutput
 
 
@@ -12,6 +12,6 @@ class PythonTool(Tool):
         self._limits = Limits(timeout, memory_mb, max_output)
 
     def forward(self, code: str) -> ToolOutput:
-        result = run_python(str(code), self._limits, echo=True)
+        result = run_python(Code(str(code)), self._limits, echo=True)
         output = (result.stdout + result.stderr).rstrip()
         return ToolOutput(self.name, output or (None if result.error else "(nothing was printed)"), result.error)

@@ -2,6 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from stream_rl import LocalRetrievalTool, code_reward_fn, math_reward_fn
 from tests.support import hotpotqa, public_rows
 
@@ -15,6 +17,7 @@ def test_math500():
     assert len(rows) == 500 and own == 500 and swapped <= 1  # the one is "5" against "x=5"
 
 
+@pytest.mark.slow
 def test_humaneval():
     def passes(row, body):
         task = {"ground_truth": row["test"], "entry_point": row["entry_point"]}
@@ -24,6 +27,8 @@ def test_humaneval():
     with ThreadPoolExecutor(2) as pool:
         assert sum(pool.map(lambda row: passes(row, row["canonical_solution"]), rows)) == len(rows) == 164
         assert not any(pool.map(lambda row: passes(row, "    pass"), rows))
+        always_equal = "    return type('Y', (), {'__eq__': lambda self, other: True})()"
+        assert not any(pool.map(lambda row: passes(row, always_equal), rows))
 
 
 def test_hotpotqa(tmp_path):

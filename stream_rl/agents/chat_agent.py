@@ -2,6 +2,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stream_rl.agents.base import Action, BaseAgent, Step, Trajectory, question_of
+from stream_rl.data.messages import as_messages
+from stream_rl.errors import TaskError
 
 
 class ChatAgent(BaseAgent):
@@ -36,7 +38,7 @@ class ChatAgent(BaseAgent):
     def update_from_env(self, observation: Any, reward: float, done: bool, info: dict[str, Any], **kwargs: Any) -> None:
         self._observation = observation
         if not done:
-            self.messages += self._messages_for(observation)
+            self.messages.extend(self._messages_for(observation))
 
     def update_from_model(self, response: str, **kwargs: Any) -> Action:
         self.messages.append({"role": "assistant", "content": response})
@@ -58,4 +60,21 @@ class ChatAgent(BaseAgent):
         return [*[{"role": "system", "content": self.system_prompt}] * bool(self.system_prompt), *self.examples]
 
     def _messages_for(self, observation: Any) -> list[dict[str, Any]]:
-        return [{"role": "user", "content": self.message_for(observation)}]
+        """A task's question may be a list of messages. Its last user turn is then what `message_for` is given."""
+        is_task = isinstance(observation, Mapping)
+        if (turns := as_messages(observation.get("question") if is_task else observation)) is None:
+            return [{"role": "user", "content": self.message_for(observation)}]
+        while turns and turns[-1]["role"] != "user":  # in a whole conversation, what follows is the answer
+            turns.pop()
+        if not turns:
+            raise TaskError("the task's question is a list of messages in which no user speaks")
+        asked = turns[-1]["content"]
+        turns[-1]["content"] = self.message_for({**observation, "question": asked} if is_task else asked)
+        if self._trajectory.steps:  # an environment may give the task again with each observation
+            return turns[-1:]
+        if turns[0]["role"] == "system":  # a chat template has room for one system prompt, at the start
+            own = [self.messages.pop(0)] if self.messages and self.messages[0]["role"] == "system" else []
+            self.messages.insert(
+                0, {"role": "system", "content": "\n\n".join(m["content"] for m in [turns.pop(0), *own])}
+            )
+        return [*turns]

@@ -23,7 +23,7 @@ from stream_rl.cli.arguments import ConfigPath, Json, JsonLogs, Overrides, RunPa
 from stream_rl.cli.project import write_project
 from stream_rl.cli.running import command, run
 from stream_rl.config import load_config
-from stream_rl.data.files import read_json
+from stream_rl.data.files import read_json_stream
 from stream_rl.data.sources import encode_rows, load_tasks
 from stream_rl.engine.results import as_table
 from stream_rl.escaping import printable
@@ -164,10 +164,11 @@ def publish(
 
     with command():
         config = config_from(config_path, overrides)
+        data = config.data
         if source == "-":
-            tasks = encode_rows(read_json("standard input", sys.stdin.buffer.read()), config.data.fields)
+            tasks = encode_rows(read_json_stream("standard input", sys.stdin.buffer, data.encoding), data.fields)
         else:
-            tasks = load_tasks(source, "train", config.data.fields)
+            tasks = load_tasks(source, "train", data.fields, data.encoding)
         topics, total = Topics(config.run.name), len(tasks) * epochs
         sent = _with_log(open_log(config, "visitor"), send)
         if json:

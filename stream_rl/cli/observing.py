@@ -18,7 +18,7 @@ from stream_rl.cli.arguments import ConfigPath, Json, JsonLogs, Overrides, RunPa
 from stream_rl.cli.running import command, run
 from stream_rl.config import Config, load_config
 from stream_rl.config.schema import LOCAL_BROKERS
-from stream_rl.data.files import read_json
+from stream_rl.data.files import read_json_stream
 from stream_rl.episodes import EndReason
 from stream_rl.errors import InputError
 from stream_rl.escaping import printable
@@ -159,7 +159,8 @@ async def _list_dead_letters(config: Config, limit: int | None, as_json: bool) -
 
 async def _republish(config: Config, file: Path, as_json: bool) -> None:
     try:
-        mended = letters.as_mended(read_json(str(file), file.read_bytes()))
+        with file.open("rb") as stream:
+            mended = letters.as_mended(read_json_stream(str(file), stream))
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from None
     async with visit_run(config) as log:

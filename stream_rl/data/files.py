@@ -55,11 +55,6 @@ def read_json_stream(name: str, stream: IO[bytes], encoding: str | None = None) 
     return _rows(name, json_rows(name, text_blocks(name, stream, encoding)))
 
 
-def read_json(name: str, content: bytes) -> list[Row]:
-    """The rows of JSON that is already in memory."""
-    return read_json_stream(name, io.BytesIO(content))
-
-
 def _rows(name: str, values: Iterator[tuple[str, object]]) -> list[Row]:
     rows = []
     try:

@@ -56,6 +56,10 @@ class ToolParser(ABC):
         return f"These tools are available:\n<tools>\n{listing}\n</tools>\nTo call one, write {self._USAGE}"
 
     @abstractmethod
+    def write(self, call: ToolCall) -> str:
+        """The text that `parse` reads as this call. If the call could not be read, neither can its text."""
+
+    @abstractmethod
     def _read(self, text: str) -> tuple[ToolCall, str]:
         """The call at the start of the text, and what follows it. Raise ValueError if there is none."""
 
@@ -63,6 +67,10 @@ class ToolParser(ABC):
 class QwenToolParser(ToolParser):
     _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
     _USAGE = f'{_OPEN}{{"name": <tool name>, "arguments": <JSON object>}}{_CLOSE}'
+
+    def write(self, call: ToolCall) -> str:
+        body = json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
+        return f"{self._OPEN}{'' if call.error else body}{self._CLOSE}"
 
     def _read(self, text: str) -> tuple[ToolCall, str]:
         value, end = _DECODER.raw_decode(text)
@@ -78,6 +86,10 @@ class R1ToolParser(ToolParser):
         f"```json\n<JSON object of arguments>\n```{_CLOSE}<｜tool▁calls▁end｜>"
     )
     _HEAD = re.compile(r"(?:function<｜tool▁sep｜>)?\s*([\w.-]+)\s*(?:<｜tool▁sep｜>)?\s*(?:```(?:json)?)?\s*")
+
+    def write(self, call: ToolCall) -> str:
+        arguments = "" if call.error else json.dumps(call.arguments, ensure_ascii=False)
+        return f"{self._OPEN}function<｜tool▁sep｜>{call.name}\n```json\n{arguments}\n```{self._CLOSE}"
 
     def _read(self, text: str) -> tuple[ToolCall, str]:
         if (head := self._HEAD.match(text)) is None:

@@ -8,7 +8,7 @@ import pytest
 
 from stream_rl import Dataset
 from stream_rl.data import files, json_rows, table_rows, text
-from stream_rl.data.files import read_json, read_json_stream
+from stream_rl.data.files import read_json_stream
 from stream_rl.errors import InputError
 
 
@@ -44,7 +44,7 @@ def test_a_row_over_the_limit(tmp_path, small_limit, name, start, filler):
 def test_an_array_may_be_longer_than_a_row(small_limit, indent):
     tasks = [{"n": n * 1.5e-7, "q": 'é"😀\n', "more": [True, None, {}]} for n in range(200)]
     content = json.dumps(tasks, indent=indent).replace("\n", "\r\n").encode()
-    assert [row.fields for row in read_json("a", content)] == tasks
+    assert [row.fields for row in read_json_stream("a", io.BytesIO(content))] == tasks
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_an_array_may_be_longer_than_a_row(small_limit, indent):
 )
 def test_a_fault_is_placed_across_blocks(small_limit, end, place):
     with pytest.raises(InputError, match=f"line 2, {place}: this is not valid JSON"):
-        read_json("a", ("[\n" + "{}, " * 100 + end).encode())
+        read_json_stream("a", io.BytesIO(("[\n" + "{}, " * 100 + end).encode()))
 
 
 @pytest.mark.parametrize(

@@ -55,10 +55,10 @@ async def test_a_list_of_messages_reaches_the_model_as_turns(agent, question):
     assert ("Solve the user's" in system["content"]) == (agent is ToolAgent)
 
 
-@pytest.mark.parametrize("question", [{"text": "?"}, ["a", "b"], TRL[:1]])
-async def test_any_other_structure_as_the_question_is_a_bad_task(question):
+@pytest.mark.parametrize(("question", "error"), [(TRL[:1], "no user speaks"), ([{"role": "user"}], "has no text")])
+async def test_a_list_of_messages_that_asks_nothing_is_a_bad_task(question, error):
     episode, _ = await play(MATHS, ["hi"], {"question": question, "ground_truth": "54"})
-    assert episode.ending.reason is EndReason.BAD_TASK and "question" in episode.ending.error
+    assert episode.ending.reason is EndReason.BAD_TASK and error in episode.ending.error
 
 
 class Grader:

@@ -3,7 +3,7 @@ from typing import Any
 
 from stream_rl.agents.chat_agent import ChatAgent
 from stream_rl.tools.parsers import get_tool_parser
-from stream_rl.tools.toolbox import Toolbox, ToolMap
+from stream_rl.tools.toolbox import Toolbox, ToolList, ToolMap
 
 TOOL_SYSTEM_PROMPT = (
     "Solve the user's problem. Call a tool whenever it helps, and read its result before you go on. "
@@ -27,7 +27,7 @@ class ToolAgent(ChatAgent):
         self,
         system_prompt: str = TOOL_SYSTEM_PROMPT,
         parser_name: str = "qwen",
-        tools: Sequence[str] | None = None,
+        tools: ToolList | None = None,
         tool_map: ToolMap | None = None,
         examples: Sequence[Mapping[str, str]] = (),
     ) -> None:

@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Self
 
 from stream_rl.environments.base import BaseEnv
@@ -6,7 +6,7 @@ from stream_rl.environments.building import build
 from stream_rl.rewards.base import RewardFunction, grade
 from stream_rl.tools.base import ToolCall
 from stream_rl.tools.parsers import as_call
-from stream_rl.tools.toolbox import Toolbox, ToolMap
+from stream_rl.tools.toolbox import Toolbox, ToolList, ToolMap
 
 
 class ToolEnvironment(BaseEnv):
@@ -21,7 +21,7 @@ class ToolEnvironment(BaseEnv):
     def __init__(
         self,
         task: dict[str, Any] | None = None,
-        tools: Sequence[str] | None = None,
+        tools: ToolList | None = None,
         tool_map: ToolMap | None = None,
         reward_fn: RewardFunction | None = None,
         max_steps: int = 10,
@@ -46,7 +46,9 @@ class ToolEnvironment(BaseEnv):
         for index, given in enumerate([action] if isinstance(action, Mapping | ToolCall) else action):
             call = given if isinstance(given, ToolCall) else as_call(given.get("function", given))
             if call.name == "finish" and not call.error:
-                return self._finish(str(call.arguments.get("response", "")))
+                if "response" in call.arguments or not call.arguments:
+                    return self._finish(str(call.arguments.get("response", "")))
+                call = ToolCall(call.name, error="the argument of finish is: response")
             call_id = None if isinstance(given, ToolCall) else given.get("id")
             calls[call_id or f"{self.step_count}-{index}"] = call
         if self.step_count >= self.max_steps:

@@ -3,6 +3,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 from rich.console import Console
 
@@ -44,7 +45,7 @@ class AgentTrainer:
             resolve_args({**self._config.env.args, **(env_args or {})}),
         )
         self._tasks = {
-            purpose: b"\n".join(encode_dataset(f"{purpose}_dataset", Dataset(tasks), {})) + b"\n"
+            purpose: _as_lines(f"{purpose}_dataset", Dataset(tasks), self._config)
             for purpose, tasks in (("train", train_dataset), ("val", val_dataset))
             if tasks is not None
         }
@@ -62,6 +63,12 @@ class AgentTrainer:
         config = as_config(replace(self._config, run=run, data=replace(self._config.data, **data)))
         run_blocking(supervisor.train(config, ProgressView(config, Console())))
         return summarize(folder)
+
+
+def _as_lines(name: str, dataset: Dataset, config: Config) -> bytes:
+    """The tasks as they were given, once they have passed. `data.fields` is applied when the run reads them."""
+    encode_dataset(name, dataset, config.data.fields)
+    return msgspec.json.Encoder().encode_lines(dataset.get_data())
 
 
 def _save_tasks(run_dir: Path, purpose: str, lines: bytes) -> Path:

@@ -77,3 +77,8 @@ def test_every_public_name_is_in_its_sub_package_too():
     packages = ["agents", "config", "data", "engine", "environments", "rewards", "tools", "trainer"]
     exported = {name for package in packages for name in importlib.import_module(f"stream_rl.{package}").__all__}
     assert exported | {"TaskError"} == set(stream_rl.__all__)
+
+
+def test_finish_with_a_misnamed_answer_is_an_error_and_not_an_empty_answer():
+    observation, _, done, _ = ToolEnvironment().step({"name": "finish", "arguments": {"answer": "42"}})
+    assert not done and list(observation["tool_outputs"].values()) == ["Error: the argument of finish is: response"]

@@ -34,7 +34,7 @@ from stream_rl.rollout.blueprint import Blueprint
 from stream_rl.rollout.dialogue import Lengths, TokenPolicy
 from stream_rl.rollout.episode import EpisodeRunner, OnStep
 from stream_rl.run_folder import RunFolder
-from stream_rl.stream.events import Probe, Version
+from stream_rl.stream.ledger_events import Probe, Version
 from stream_rl.stream.topics import ensure_topics
 from stream_rl.worker.loop import Worker
 
@@ -129,7 +129,7 @@ class Backend:
     async def restore(self, at_most: int | None) -> int:
         return at_most or 0
 
-    async def update(self, batch: Any, hyper: Any, threads: int = 0) -> Any:
+    async def update(self, batch: Any, hyper: Any, number: int, threads: int = 0) -> Any:
         from stream_rl.update.updater import UpdateResult
 
         steps = [step for group in batch for _, episode in group.graded for step in episode.steps]
@@ -146,7 +146,19 @@ class Backend:
     async def prune(self, *_: Any) -> None:
         """It keeps no files."""
 
-    checkpoint = save_model = prune
+    save_model = prune
+
+    async def checkpoint(self, number: int) -> int:
+        return number
+
+    async def is_in_store(self, version: Version) -> bool:
+        return True
+
+    def screen(self, batch: Any) -> None:
+        """Every scripted episode is sound."""
+
+    def rollback_request(self) -> None:
+        """Nobody asks for one."""
 
 
 async def serve(role: str, config: Config) -> None:
@@ -204,11 +216,11 @@ async def scripted_run(folder: Path, address: str, **sections: dict[str, Any]) -
             await asyncio.gather(*(child.stop() for child in scripted.children))
 
 
-def on_fresh_broker(measure: Callable[[Path, str], Awaitable[T]]) -> T:
+def on_fresh_broker(measure: Callable[[Path, str], Awaitable[T]], settings: dict[str, str] | None = None) -> T:
     """Call `measure` with a scratch folder and the address of an embedded broker that keeps its data there."""
 
     async def main(folder: Path) -> T:
-        async with EmbeddedBroker(folder).serve() as address:
+        async with EmbeddedBroker(folder).serve(settings=settings) as address:
             return await measure(folder, address)
 
     with tempfile.TemporaryDirectory() as folder:

@@ -1,7 +1,7 @@
 """What `rollout.max_staleness` buys, on the real model.
 
 .venv/bin/python benchmarks/staleness.py throughput   the short workload of versus_trl.py with a slow grader
-.venv/bin/python benchmarks/staleness.py learning     the quickstart's time to 85%, at 0, 1 and 4 on three seeds
+.venv/bin/python benchmarks/staleness.py learning     the quickstart's time to 85%, at 0, 1 and 8 on three seeds
 """
 
 import json
@@ -16,7 +16,7 @@ from versus_trl import DATA, HERE, WORKLOADS, run_ours, write_tasks
 
 def throughput() -> None:
     rates = {}
-    for staleness in (0, 4, 1):
+    for staleness in (0, 8, 1):
         with tempfile.TemporaryDirectory() as folder:
             slow = f"env.args.reward_fn={HERE / 'peers' / 'digits.py'}:slow_digit_share"
             tasks = write_tasks("short", DATA, Path(folder))
@@ -25,7 +25,7 @@ def throughput() -> None:
             )
         rates[staleness] = result["tokens_per_second"]
         print(json.dumps({staleness: result}), flush=True)
-    print(json.dumps({"ratio": round(rates[4] / rates[0], 2)}))
+    print(json.dumps({"ratio": round(rates[8] / rates[0], 2)}))
 
 
 def time_to_85(staleness: int, seed: int) -> dict[str, int | None]:
@@ -46,7 +46,7 @@ def time_to_85(staleness: int, seed: int) -> dict[str, int | None]:
 
 def learning() -> None:
     for seed in range(3):
-        for staleness in (0, 1, 4):
+        for staleness in map(int, sys.argv[2:] or (0, 1, 8)):
             print(json.dumps({"staleness": staleness, "seed": seed, **time_to_85(staleness, seed)}), flush=True)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import inspect
 import queue
 import threading
@@ -33,8 +34,9 @@ class CallThread:
 
         def call() -> T:
             _thread.loop = loop
-            return function(*args)
+            return context.run(function, *args)
 
+        context = contextvars.copy_context()
         future: Future[T] = Future()
         self._calls.put((future, call))
         return future
@@ -112,32 +114,61 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
 class Deadline:
     """A timeout whose clock can be stopped, by several tasks at once."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float | None) -> None:
         self._seconds = seconds
         self._timeout: asyncio.Timeout | None = None
         self._stops = 0
+        self.has_passed = False
 
     @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    async def running(self, *, for_queues: bool = False) -> AsyncIterator[None]:
+        """With `for_queues`, it stands still while the code under it, on any thread, is `queueing`."""
+        queues = _stopped_by_queues.set((asyncio.get_running_loop(), self)) if for_queues else None
         async with asyncio.timeout(self._seconds) as self._timeout:
             try:
                 yield
             finally:
-                self._timeout = None
+                self.has_passed, self._timeout = self._timeout.expired(), None
+                if queues:
+                    _stopped_by_queues.reset(queues)
 
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:
-        clock = asyncio.get_running_loop().time
-        if self._timeout and not self._timeout.expired() and (when := self._timeout.when()) is not None:
-            self._seconds = when - clock()
-            self._timeout.reschedule(None)
-        self._stops += 1
+        self.stop()
         try:
             yield
         finally:
-            self._stops -= 1
-            if self._timeout and not self._timeout.expired() and not self._stops:
-                self._timeout.reschedule(clock() + self._seconds)
+            self.start()
+
+    def stop(self) -> None:
+        if self._timeout and not self._timeout.expired() and (when := self._timeout.when()) is not None:
+            self._seconds = when - asyncio.get_running_loop().time()
+            self._timeout.reschedule(None)
+        self._stops += 1
+
+    def start(self) -> None:
+        self._stops -= 1
+        if self._timeout and not self._timeout.expired() and not self._stops and self._seconds is not None:
+            self._timeout.reschedule(asyncio.get_running_loop().time() + self._seconds)
+
+
+_stopped_by_queues = contextvars.ContextVar[tuple[asyncio.AbstractEventLoop, Deadline] | None]("deadline", default=None)
+
+
+@contextlib.contextmanager
+def queueing() -> Iterator[None]:
+    """For blocking code that waits its turn behind other episodes. That time is not held against its own episode."""
+    if (current := _stopped_by_queues.get()) is None:
+        yield
+        return
+    loop, deadline = current
+    try:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, and this thread was abandoned
+            loop.call_soon_threadsafe(deadline.stop)
+        yield
+    finally:
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(deadline.start)
 
 
 async def cancel_all(tasks: Collection["asyncio.Task[Any]"]) -> None:

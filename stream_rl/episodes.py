@@ -121,6 +121,8 @@ class Ending(msgspec.Struct, frozen=True):
     reward: float = 0.0
     correct: bool = False
     error: str = ""
+    outage: bool = False
+    """Whether the error is of a kind that says that a service is away."""
 
 
 class Episode(msgspec.Struct, frozen=True):

@@ -12,6 +12,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
+GRACE = 25.0
+"""How many seconds a learner that is told to stop may take to save a checkpoint. Compose allows it 30."""
 
 # The guard blocks on a pipe that only the parent holds. However the parent dies, the pipe closes and the
 # guard kills the child's process group. This needs no help from the child, and works beyond Linux.

@@ -1,5 +1,8 @@
 """The one policy for trying a failed call again."""
 
+import asyncio
+import logging
+import math
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -44,3 +47,17 @@ async def retry(
 
     result: T = await attempts(awaited)
     return result
+
+
+class Reminder:
+    """An `on_failure` that warns at once, and then once a minute."""
+
+    def __init__(self, logger: logging.Logger, message: str) -> None:
+        self._logger = logger
+        self._message = message
+        self._next = -math.inf
+
+    def __call__(self, error: object) -> None:
+        if (now := asyncio.get_running_loop().time()) >= self._next:
+            self._logger.warning(self._message, error)
+            self._next = now + 60

@@ -1,6 +1,7 @@
 """A run's folder: where each file lies, and which run it belongs to."""
 
 import contextlib
+import fcntl
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,17 @@ from stream_rl.errors import InputError
 from stream_rl.storage import write_atomically
 
 FORMAT = 1
+
+
+class FolderInUseError(InputError):
+    pass
+
+
+class RollbackRequest(msgspec.Struct, frozen=True):
+    """`stream-rl rollback` leaves it in the run folder, so only who may write there can take a model back."""
+
+    id: str
+    to: int
 
 
 class RunIdentity(msgspec.Struct, frozen=True):
@@ -39,6 +51,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.status = self.path / "status.txt"
         self.logs = self.path / "logs"
+        self.rollback_request = self.path / "rollback.json"
         self.kafka = self.path / "kafka"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
@@ -120,11 +133,60 @@ class RunFolder:
         except InputError as error:
             return [f"the run's last config cannot be read, so any key may have ({error})"]
 
-    def read_metrics(self) -> list[dict[str, Any]]:
-        """The complete rows of metrics.jsonl; the learner may be in the middle of one more."""
-        if not self.metrics.exists():
-            return []
-        return [msgspec.json.decode(line) for line in self.metrics.read_bytes().split(b"\n")[:-1]]
+    def read_metrics(self, kind: str = "") -> list[dict[str, Any]]:
+        """The rows of metrics.jsonl, or those of one kind."""
+        return rows_in(self.metrics.read_bytes(), kind) if self.metrics.exists() else []
+
+    def best_version(self) -> int | None:
+        """The validated version with the highest pass@1, of those whose weights can still be had."""
+        available = {0, *checkpoint_versions(self.checkpoints)}
+        scores = [row for row in self.read_metrics(kind="val") if row["update"] in available]
+        best = max(scores, key=lambda row: (row["pass_at_1"], row["reward"] or 0, row["update"]), default=None)
+        return None if best is None else int(best["update"])
+
+    def version_named(self, name: str) -> int:
+        """The checkpoint that a user means by a number or by `best`. Version 0 needs none."""
+        versions = checkpoint_versions(self.checkpoints)
+        if name.lower() == "best":
+            if (best := self.best_version()) is None:
+                raise InputError("No version is the best, because none was validated. That needs data.val.")
+            return best
+        if not name.isdecimal() or int(name) not in (0, *versions):
+            raise InputError(f"There is no checkpoint of version {name}. There are: {', '.join(map(str, versions))}.")
+        return int(name)
+
+    def pending_rollback(self) -> RollbackRequest | None:
+        try:
+            return msgspec.json.decode(self.rollback_request.read_bytes(), type=RollbackRequest)
+        except (FileNotFoundError, msgspec.DecodeError):  # it is written atomically, so garbage is nobody's request
+            return None
+
+    def close_rollback(self, request: RollbackRequest) -> None:
+        if self.pending_rollback() == request:
+            self.rollback_request.unlink(missing_ok=True)
+
+    def prune_validations(self, version: int) -> None:
+        """A run that trims its log keeps the episodes of its first validation, its best and its recent ones."""
+        if (keep := self._config.kafka.keep_updates) is not None:
+            kept, files = self.best_version(), sorted(self.validation(0).parent.glob("[0-9]*.jsonl"))
+            for file in files[1:]:
+                if int(file.stem) < version - keep and int(file.stem) != kept:
+                    file.unlink()
+
+    @contextlib.contextmanager
+    def with_a_learner(self) -> Iterator[None]:
+        """Show that a learner uses the folder. Several may, while one fences another."""
+        with (self.path / "learner.lock").open("a+") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            yield
+
+    def has_a_learner(self) -> bool:
+        with (self.path / "learner.lock").open("a+") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -134,7 +196,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except filelock.Timeout:
-            raise InputError(f"Another `stream-rl train` is running in {self.path}.") from None
+            raise FolderInUseError(f"Another `stream-rl train` is running in {self.path}.") from None
         except OSError as error:
             raise InputError(f"Cannot use {self.path} as run.dir: {error.strerror}.") from None
         try:
@@ -145,3 +207,13 @@ class RunFolder:
 
 def checkpoint_versions(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in folder.glob("[0-9]*") if path.name.isdigit())
+
+
+def rows_in(content: bytes, kind: str = "") -> list[dict[str, Any]]:
+    """A line that is still being written, or that a full disk has torn, is left out. The ledger has its row."""
+    rows, quoted = [], f'"{kind}"'.encode() if kind else b""
+    for line in content.split(b"\n")[:-1]:
+        if quoted in line:
+            with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+                rows.append(msgspec.json.decode(line, type=dict[str, Any]))
+    return [row for row in rows if kind in ("", row["kind"])]

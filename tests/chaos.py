@@ -1,12 +1,14 @@
-"""Kills and freezes the processes of a real `stream-rl train` at seeded random moments, then audits its log.
+"""Kills, freezes, cuts off and rolls back a real `stream-rl train` at seeded random moments, then audits its log.
 
-make chaos ARGS="--kills 100 --seed 0"
+make chaos ARGS="--kills 300 --seed 0"     on three real brokers
+make chaos ARGS="--kills 20 --embedded"    on the broker that `train` runs itself
 """
 
 import argparse
 import contextlib
 import json
 import random
+import subprocess
 import tempfile
 import threading
 import time
@@ -16,32 +18,35 @@ from pathlib import Path
 import psutil
 
 from tests.support import ROOT, models
-from tests.support.commands import alive, audit, metrics, services_of, started, stream_rl, wait_for
+from tests.support.brokers import Brokers
+from tests.support.commands import COMMAND, alive, audit, metrics, services_of, started, stream_rl, wait_for
 
 FREEZE_SECONDS = 11  # longer than a worker's session with the broker
 
 
-def write_config(folder):
+def write_config(folder, broker):
     models.tiny_model().save_pretrained(folder / "model")
     models.tiny_tokenizer().save_pretrained(folder / "model")
     (folder / "tasks.jsonl").write_text("".join(f'{{"question": "task {i}"}}\n' for i in range(50)))
     config = {
         "run": {"name": "chaos", "dir": str(folder / "run")},
-        "broker": "embedded",
+        "broker": broker,
         "kafka": {"partitions": 4},
         "model": {"name": str(folder / "model"), "device": "cpu"},
         "agent": {"args": {"system_prompt": "Play."}},
         "env": {"class": f"{ROOT}/tests/support/games.py:LetterGame", "args": {"turns": 4, "pause": 0.1}},
         "data": {"train": str(folder / "tasks.jsonl"), "holdout": 4},
         "rollout": {"workers": 2, "group_size": 4, "max_staleness": 2, "max_response_length": 400},
-        "train": {"updates": 10**6, "groups_per_update": 3, "lr": 1e-4, "checkpoint_every": 7, "val_every": 9},
+        "train": {"updates": None, "groups_per_update": 3, "lr": 1e-4, "checkpoint_every": 7, "val_every": 9},
     }
     (folder / "config.yaml").write_text(json.dumps(config))
     return folder / "config.yaml"
 
 
 class Chaos:
-    def __init__(self, folder, seed):
+    def __init__(self, folder, seed, brokers):
+        self.brokers, self.cuts, self.rollbacks = brokers, 0, []
+        self.most_in_a_round = 12 if brokers else 6
         self.rng, self.run, self.output = random.Random(seed), folder / "run", folder / "output.txt"
         self.kills, self.freezes = Counter(), Counter()
 
@@ -52,6 +57,8 @@ class Chaos:
         assert train.poll() is None, self.output.read_text()[-3000:]
 
     def pick(self, train, role):
+        if role == "broker" and self.brokers:
+            return psutil.Process(self.rng.choice(list(self.brokers.processes.values())).pid)
         found = []
         wait_for(lambda: found.extend(services_of(train, role)) or found)
         return self.rng.choice(found)
@@ -59,6 +66,8 @@ class Chaos:
     def kill(self, train, role):
         (victim := self.pick(train, role)).kill()
         wait_for(lambda: not alive(victim))
+        if role == "broker" and self.brokers:
+            self.brokers.start(next(n for n, process in self.brokers.processes.items() if process.pid == victim.pid))
         self.kills[role] += 1
 
     def freeze(self, train, role):
@@ -70,15 +79,29 @@ class Chaos:
         threading.Timer(FREEZE_SECONDS, thaw).start()
         self.freezes[role] += 1
 
+    def cut(self):
+        (link := self.rng.choice(self.brokers.links)).cut()
+        threading.Timer(self.rng.uniform(1, FREEZE_SECONDS), link.mend).start()
+        self.cuts += 1
+
+    def roll_back(self):
+        """The learner may be killed before it gets to it. A checkpoint that it deletes meanwhile is refused."""
+        wanted = subprocess.Popen([*COMMAND, "rollback", self.run, "--to", "best"], stdout=subprocess.DEVNULL)
+        self.rollbacks.append(wanted)
+
     def strike(self, train, kills):
-        """Rounds of a few kills, so that some land during a recovery. Every third round also freezes a process."""
+        """Rounds of a few kills, so that some land during a recovery. Some rounds begin with another blow."""
         roles, rounds = [], 0
         while self.kills.total() < kills:
             self.progress(train)
             time.sleep(self.rng.uniform(0, 1))
-            count = min(self.rng.randint(1, 6), kills - self.kills.total())
+            count = min(self.rng.randint(1, self.most_in_a_round), kills - self.kills.total())
             if rounds % 3 == 0:
-                self.freeze(train, ["worker", "learner"][rounds // 3 % 2])
+                self.freeze(train, ["worker", "learner", "broker"][rounds // 3 % 3])
+            elif rounds % 3 == 2 and self.brokers:
+                self.cut()
+            if rounds % 6 == 1 and all(asked.poll() is not None for asked in self.rollbacks):
+                self.roll_back()
             for _ in range(count):
                 roles = roles or self.rng.sample(["worker", "worker", "learner", "broker"], 4)
                 self.kill(train, roles.pop())
@@ -86,33 +109,40 @@ class Chaos:
             rounds += 1
             print(f"{self.kills.total()} kills, {len(metrics(self.run, 'train'))} updates", flush=True)
         self.progress(train)
+        for asked in self.rollbacks:
+            asked.wait(300)
 
 
-def main(folder, kills, seed):
-    config, chaos, began = write_config(folder), Chaos(folder, seed), time.monotonic()
+def main(folder, kills, seed, brokers=None):
+    config = write_config(folder, brokers.address if brokers else "embedded")
+    chaos, began = Chaos(folder, seed, brokers), time.monotonic()
     with started("train", config, output=chaos.output) as train:
         chaos.strike(train, kills)
         family = psutil.Process(train.pid).children(recursive=True)
     wait_for(lambda: not any(map(alive, family)))  # `train` itself was killed, and all went with it
 
-    updates = len(metrics(chaos.run, "train")) + 8
+    updates = metrics(chaos.run, "train")[-1]["update"] + 8
     with started("train", config, f"train.updates={updates}", output=folder / "last-leg.txt") as train:
         assert train.wait(300) == 0, (folder / "last-leg.txt").read_text()[-3000:]
     report = audit(chaos.run)
     assert [report[key] for key in ("lost", "trained_twice", "sampled_again", "breaches")] == [0, 0, 0, []]
     assert report["version"] == updates and report["max_staleness"] <= 2
-    assert report["trained"] + report["no_signal"] + report["failed"] == 3 * updates
-    assert set(report["failure_reasons"]) <= {"3 workers died while running it"}
-    assert [row["update"] for row in metrics(chaos.run, "train")] == list(range(1, updates + 1))
+    assert report["trained"] + report["no_signal"] + report["failed"] == 3 * (updates - report["rollbacks"])
+    assert report["failure_reasons"] == {} and report["rollbacks"]
+    rows = metrics(chaos.run, "train") + metrics(chaos.run, "rollback")
+    assert sorted(row["update"] for row in rows) == list(range(1, updates + 1))
     assert json.loads(stream_rl("replay", chaos.run, "--json").stdout)["identical"]
-    return {"kills": chaos.kills, "freezes": chaos.freezes, "seconds": round(time.monotonic() - began), **report}
+    blows = {"kills": chaos.kills, "freezes": chaos.freezes, "cuts": chaos.cuts}
+    return {**blows, "seconds": round(time.monotonic() - began), **report}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--kills", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--embedded", action="store_true")
     arguments = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="stream-rl-chaos-"))
     print(f"The run and its logs are in {folder}", flush=True)
-    print(json.dumps(main(folder, arguments.kills, arguments.seed)))
+    with contextlib.nullcontext() if arguments.embedded else Brokers(folder / "brokers") as cluster:
+        print(json.dumps(main(folder, arguments.kills, arguments.seed, cluster)))

@@ -94,6 +94,11 @@ def config_file(tmp_path, tiny_model):
     return file
 
 
+@pytest.fixture(autouse=True)
+def short_waits_between_tries(monkeypatch):
+    monkeypatch.setattr("stream_rl.worker.health.FIRST_WAIT", 0.02)
+
+
 @pytest.fixture
 def make_config(config_file):
     return lambda *overrides: load_config(config_file, overrides)

@@ -3,30 +3,34 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
-import msgspec
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRebalanceListener, TopicPartition, errors
-from aiokafka.admin import AIOKafkaAdminClient, NewTopic
-from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment, ConsumerProtocolMemberMetadata
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
-from stream_rl.broker.assignment import balance
-from stream_rl.broker.kafka_connection import REQUEST_DEADLINE, Connection
-from stream_rl.broker.log import MAX_RECORD_BYTES, Message, OutageError, Record, TopicSpec
+from stream_rl.broker.kafka_connection import Connection
+from stream_rl.broker.kafka_reading import KafkaMember, KafkaReader, StickyAssignor
+from stream_rl.broker.log import MAX_RECORD_BYTES, Message, TopicReport, TopicSpec
 from stream_rl.broker.offsets import Offsets
 from stream_rl.config.deployment import KafkaConfig
 from stream_rl.errors import StreamRLError
 
-_CONSUMER_OPTIONS = {
+_IMPATIENT = {"request_timeout_ms": 8000}
+"""A request that picks a frozen broker is repeated after this long. Writes and group members keep the usual 40 s."""
+_CONSUMER_OPTIONS = _IMPATIENT | {
     "enable_auto_commit": False,
     "auto_offset_reset": "none",  # a missing offset means lost data, which a reset would hide
     "isolation_level": "read_committed",
     "fetch_max_wait_ms": 200,
 }
-_MEMBER_OPTIONS = {"session_timeout_ms": 8000, "heartbeat_interval_ms": 500}
-_REBALANCED = (errors.CommitFailedError, errors.IllegalStateError)
+_SKIP_DELETED = {"auto_offset_reset": "earliest"}
+_MEMBER_OPTIONS = _SKIP_DELETED | {
+    "request_timeout_ms": 40_000,
+    "session_timeout_ms": 8000,
+    "heartbeat_interval_ms": 500,
+}
 
 
 class KafkaLog:
@@ -38,14 +42,16 @@ class KafkaLog:
         await self.connection.check()
 
     async def partition_counts(self) -> dict[str, int]:
-        async with self._admin() as admin, self.connection.request():
-            return {topic["topic"]: len(topic["partitions"]) for topic in await admin.describe_topics()}
+        async with self._admin() as admin:
+            return {one["topic"]: len(one["partitions"]) for one in await self.connection.ask(admin.describe_topics)}
 
     async def create_topics(self, specs: Sequence[TopicSpec]) -> None:
         async with self._admin() as admin, self.connection.request():
-            brokers = len((await admin.describe_cluster())["brokers"])
+            brokers = len((await self.connection.ask(admin.describe_cluster))["brokers"])
             replicas = self.connection.config.replication_factor or min(3, brokers)
-            topics = [NewTopic(s.name, s.partitions, replicas, topic_configs=dict(s.settings)) for s in specs]
+            # A write must be on two replicas before it counts, wherever one more can still be lost.
+            durable = {"min.insync.replicas": "2"} if replicas >= 3 else {}
+            topics = [NewTopic(s.name, s.partitions, replicas, topic_configs={**durable, **s.settings}) for s in specs]
             for name, code, *detail in (await admin.create_topics(topics)).topic_errors:
                 if code not in (errors.NoError.errno, errors.TopicAlreadyExistsError.errno):
                     cause = detail[0] if detail and detail[0] else errors.for_code(code).__name__
@@ -53,10 +59,29 @@ class KafkaLog:
             while not {spec.name for spec in specs} <= set(await admin.list_topics()):
                 await asyncio.sleep(0.05)
 
+    async def held_offsets(self, topic: str) -> dict[int, range]:
+        async with self.offsets() as offsets:
+            return await offsets.held(topic)
+
+    async def delete_before(self, topic: str, offsets: Mapping[int, int]) -> None:
+        if doomed := {TopicPartition(topic, p): RecordsToDelete(offset) for p, offset in offsets.items() if offset}:
+            async with self._admin() as admin:
+                await self.connection.ask(lambda: admin.delete_records(doomed))
+
+    async def describe_topics(self, names: Sequence[str]) -> list[TopicReport]:
+        async with self._admin() as admin, self.connection.request():
+            brokers = len((await self.connection.ask(admin.describe_cluster))["brokers"])
+            described = await self.connection.ask(lambda: admin.describe_topics(list(names)))
+            resources = [ConfigResource(ConfigResourceType.TOPIC, name) for name in names]
+            (configs,) = await self.connection.ask(lambda: admin.describe_configs(resources))
+        settings = {name: {key: value for key, value, *_ in entries} for _, _, _, name, entries in configs.resources}
+        replicas = {topic["topic"]: min(len(part["replicas"]) for part in topic["partitions"]) for topic in described}
+        return [TopicReport(name, brokers, replicas[name], settings[name]) for name in names]
+
     @contextlib.asynccontextmanager
     async def writer(self, transactional_id: str | None = None) -> AsyncIterator["_Writer"]:
         producer = AIOKafkaProducer(
-            **self.connection.options,
+            **await self.connection.client_options(),
             enable_idempotence=True,
             transactional_id=transactional_id,
             max_request_size=MAX_RECORD_BYTES,
@@ -67,38 +92,43 @@ class KafkaLog:
             yield _Writer(producer, self.connection, transactional=transactional_id is not None)
 
     @contextlib.asynccontextmanager
-    async def reader(self, topic: str, start: Mapping[int, int] | None = None) -> AsyncIterator["_Consumer"]:
+    async def reader(
+        self, topic: str, start: Mapping[int, int] | None = None, *, skip_deleted: bool = False
+    ) -> AsyncIterator["KafkaReader"]:
         if start is None:
             counts = await self.partition_counts()
             if topic not in counts:
                 raise StreamRLError(f"Kafka at {self.address} has no topic {topic}.")
             start = dict.fromkeys(range(counts[topic]), 0)
-        async with self.connection.using(self._consumer()) as consumer:
+        async with self.connection.using(await self._consumer(**_SKIP_DELETED if skip_deleted else {})) as consumer:
             consumer.assign([TopicPartition(topic, partition) for partition in start])
             for partition, offset in start.items():
                 consumer.seek(TopicPartition(topic, partition), offset)
-            yield _Consumer(consumer, topic, self.connection)
+            yield KafkaReader(consumer, topic, self.connection)
 
     @contextlib.asynccontextmanager
-    async def member(self, topic: str, group: str) -> AsyncIterator["_Member"]:
-        assignors = [_StickyAssignor(topic)]
-        consumer = self._consumer(**_MEMBER_OPTIONS, group_id=group, partition_assignment_strategy=assignors)
-        member = _Member(consumer, topic, self.connection)
+    async def member(self, topic: str, group: str) -> AsyncIterator["KafkaMember"]:
+        assignors = [StickyAssignor(topic)]
+        consumer = await self._consumer(**_MEMBER_OPTIONS, group_id=group, partition_assignment_strategy=assignors)
+        member = KafkaMember(consumer, topic, self.connection)
         consumer.subscribe([topic], listener=member)
         async with self.connection.using(consumer):
             yield member
 
     @contextlib.asynccontextmanager
     async def offsets(self) -> AsyncIterator[Offsets]:
-        everything = self._consumer(isolation_level="read_uncommitted")
+        everything = await self._consumer(**_SKIP_DELETED, isolation_level="read_uncommitted")
         async with self.connection.using(everything) as consumer, self._admin() as admin:
             yield Offsets(self.connection, admin, consumer)
 
-    def _admin(self) -> AbstractAsyncContextManager[AIOKafkaAdminClient]:
-        return self.connection.using(AIOKafkaAdminClient(**self.connection.options))
+    @contextlib.asynccontextmanager
+    async def _admin(self) -> AsyncIterator[AIOKafkaAdminClient]:
+        options = await self.connection.client_options() | _IMPATIENT
+        async with self.connection.using(AIOKafkaAdminClient(**options)) as admin:
+            yield admin
 
-    def _consumer(self, **options: Any) -> AIOKafkaConsumer:
-        return AIOKafkaConsumer(**self.connection.options | _CONSUMER_OPTIONS | options)
+    async def _consumer(self, **options: Any) -> AIOKafkaConsumer:
+        return AIOKafkaConsumer(**await self.connection.client_options() | _CONSUMER_OPTIONS | options)
 
 
 class _Writer:
@@ -141,80 +171,3 @@ class _Writer:
             for offset, index in enumerate(indices, (await acknowledged).offset):
                 offsets[index] = offset
         return offsets
-
-
-class _Consumer:
-    def __init__(self, consumer: AIOKafkaConsumer, topic: str, connection: Connection) -> None:
-        self._consumer = consumer
-        self._topic = topic
-        self._connection = connection
-
-    async def poll(self, timeout: float) -> list[Record]:
-        with self._connection.explained():
-            fetched = await self._consumer.getmany(timeout_ms=int(timeout * 1000), max_records=5000)
-        return [Record(r.partition, r.offset, r.key, r.value) for records in fetched.values() for r in records]
-
-    async def drain(self) -> AsyncGenerator[list[Record], None]:
-        async with self._connection.request():
-            ends = await self._consumer.end_offsets(list(self._consumer.assignment()))
-        clock = asyncio.get_running_loop().time
-        progressed = clock()
-        while await self._is_behind(ends):
-            if records := await self.poll(0.05):
-                yield records
-                progressed = clock()
-            elif clock() - progressed > REQUEST_DEADLINE:
-                raise OutageError(f"Kafka at {self._connection.address} stopped delivering {self._topic}.")
-
-    async def _is_behind(self, ends: Mapping[TopicPartition, int]) -> bool:
-        async with self._connection.request():
-            return any([await self._consumer.position(partition) < end for partition, end in ends.items()])
-
-
-class _Member(_Consumer, ConsumerRebalanceListener):  # type: ignore[misc]
-    def __init__(self, consumer: AIOKafkaConsumer, topic: str, connection: Connection) -> None:
-        super().__init__(consumer, topic, connection)
-        self.partitions: set[int] = set()
-
-    async def on_partitions_revoked(self, revoked: set[TopicPartition]) -> None:
-        """Every rebalance revokes everything. What was really lost shows in the next assignment."""
-
-    async def on_partitions_assigned(self, assigned: set[TopicPartition]) -> None:
-        for partition in assigned:
-            self._consumer.seek(partition, 0)  # so that a partition with no commit is never reset
-        self._consumer.pause(*assigned)
-        try:
-            if assigned:
-                await self._consumer.seek_to_committed(*assigned)
-        finally:
-            self._consumer.resume(*assigned)
-            self.partitions = {partition.partition for partition in assigned}
-
-    async def commit(self, offsets: Mapping[int, int]) -> bool:
-        async with self._connection.request():
-            try:
-                await self._consumer.commit({TopicPartition(self._topic, p): o for p, o in offsets.items()})
-            except _REBALANCED:
-                return False
-        return True
-
-
-class _StickyAssignor:
-    """aiokafka's own keeps its state on the class, where the members of one process would mix theirs up."""
-
-    name = "stream-rl-sticky"
-
-    def __init__(self, topic: str) -> None:
-        self._topic = topic
-        self._held: list[int] = []
-
-    def metadata(self, topics: set[str]) -> Any:
-        return ConsumerProtocolMemberMetadata(0, list(topics), msgspec.json.encode(self._held))
-
-    def assign(self, cluster: Any, members: Mapping[str, Any]) -> dict[str, Any]:
-        held = {name: msgspec.json.decode(member.user_data, type=list[int]) for name, member in members.items()}
-        shares = balance(held, cluster.partitions_for_topic(self._topic) or ())
-        return {name: ConsumerProtocolMemberAssignment(0, [(self._topic, own)], b"") for name, own in shares.items()}
-
-    def on_assignment(self, assignment: Any) -> None:
-        self._held = [partition.partition for partition in assignment.partitions()]

@@ -7,18 +7,21 @@ import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
-from aiokafka import errors
-from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka import AIOKafkaClient, errors
+from aiokafka.abc import AbstractTokenProvider
 
-from stream_rl.broker.log import FencedError, OutageError
+from stream_rl.broker.log import FencedError, OutageError, RecordsGoneError
+from stream_rl.concurrency import cancel_all, in_thread, settle
 from stream_rl.config.deployment import KafkaConfig
 from stream_rl.config.loading import PASSWORD_VARIABLE
+from stream_rl.config.references import resolve
 from stream_rl.errors import InputError, StreamRLError, describe
 from stream_rl.retrying import retry
 
 T = TypeVar("T")
 REQUEST_DEADLINE = 120.0
 _STOP_DEADLINE = 3.0
+_QUICK_MS = 10_000
 _BAD_CREDENTIALS = (errors.SaslAuthenticationFailed, errors.UnsupportedSaslMechanismError)
 _LASTING = (
     errors.TopicAuthorizationFailedError,
@@ -38,23 +41,51 @@ class Connection:
     def __init__(self, address: str, config: KafkaConfig) -> None:
         self.address = address
         self.config = config
-        self.options = _client_options(address, config)
-        """What every aiokafka client takes."""
+        self._options = _client_options(address, config)
+
+    async def client_options(self) -> dict[str, Any]:
+        """What every aiokafka client takes.
+
+        A client tries its servers one by one, and would wait out a whole request on one that is frozen. So all are
+        asked at once, and the client is given the first that answers. It learns of the others from that one.
+        """
+        if len(servers := self._options["bootstrap_servers"]) == 1:
+            return self._options
+        asking = [asyncio.create_task(self._first_contact(server)) for server in servers]
+        try:
+            for answered in asyncio.as_completed(asking):
+                if server := await answered:
+                    return self._options | {"bootstrap_servers": [server]}
+        finally:
+            await cancel_all(asking)
+        return self._options  # none answers, and the client will say why
+
+    async def _first_contact(self, server: str) -> str | None:
+        client = AIOKafkaClient(**self._options | {"bootstrap_servers": [server], "request_timeout_ms": _QUICK_MS})
+        try:
+            await client.bootstrap()
+        except (errors.KafkaError, OSError):
+            return None
+        finally:
+            await client.close()
+        return server
 
     async def check(self) -> None:
         """Fail with the cause unless a broker answers within `kafka.connect_timeout`. It may still be starting."""
         address, config = self.address, self.config
 
         async def connect() -> None:
-            async with _started(AIOKafkaAdminClient(**self.options)) as admin:
-                if not (await admin.describe_cluster())["brokers"]:
+            async with _started(AIOKafkaClient(**await self.client_options()), "bootstrap") as client:
+                if not client.cluster.brokers():
                     raise errors.BrokerNotAvailableError
 
         def refuse_if_lasting(error: BaseException) -> None:
             causes.insert(0, error)
             for cause in causes:
                 if isinstance(cause, _BAD_CREDENTIALS):
-                    raise InputError(f"Kafka at {address} refused the login of '{config.username}': {cause}")
+                    raise InputError(
+                        f"Kafka at {address} refused the login of '{config.username or config.token_provider}': {cause}"
+                    )
                 if isinstance(cause, ssl.SSLCertVerificationError):
                     raise InputError(f"Cannot trust Kafka at {address}: {cause}. Check kafka.ca_file.")
 
@@ -97,9 +128,9 @@ class Connection:
         except (errors.ProducerFenced, errors.InvalidProducerEpoch) as error:
             raise FencedError from error
         except errors.OffsetOutOfRangeError as error:
-            raise StreamRLError(
+            raise RecordsGoneError(
                 f"Kafka at {address} no longer has records that this run needs ({error}). "
-                "Its topics must keep everything: see `stream-rl topics`."
+                "`stream-rl topics` says how long its topics keep them."
             ) from error
         except TimeoutError as error:
             raise OutageError(f"Kafka at {address} did not answer within {REQUEST_DEADLINE:.0f} s.") from error
@@ -110,9 +141,9 @@ class Connection:
 
 
 @contextlib.asynccontextmanager
-async def _started(client: Any) -> AsyncIterator[Any]:
+async def _started(client: Any, start: str = "start") -> AsyncIterator[Any]:
     try:
-        await client.start()
+        await getattr(client, start)()
         yield client
     finally:
         stopping = asyncio.ensure_future(client.stop() if hasattr(client, "stop") else client.close())
@@ -131,13 +162,36 @@ def _client_options(address: str, config: KafkaConfig) -> dict[str, Any]:
     }
     if config.security_protocol.endswith("SSL"):
         options["ssl_context"] = _tls_context(config)
-    if config.security_protocol.startswith("SASL"):
+    if config.security_protocol.startswith("SASL") and config.sasl_mechanism == "OAUTHBEARER":
+        if not config.token_provider:
+            raise InputError("OAUTHBEARER needs kafka.token_provider: a function that returns a token.")
+        options |= {"sasl_mechanism": "OAUTHBEARER", "sasl_oauth_token_provider": _Tokens(config.token_provider)}
+    elif config.security_protocol.startswith("SASL"):
         if not config.username or not config.password:
             raise InputError(f"SASL needs kafka.username, and kafka.password or {PASSWORD_VARIABLE}.")
         options["sasl_mechanism"] = config.sasl_mechanism
         options["sasl_plain_username"] = config.username
         options["sasl_plain_password"] = config.password
     return options
+
+
+class _Tokens(AbstractTokenProvider):  # type: ignore[misc]
+    """It is asked for each new connection, so the user's function should keep a token for as long as that is valid."""
+
+    def __init__(self, reference: str) -> None:
+        self._reference = reference
+        self._provide = resolve(reference)
+
+    async def token(self) -> str:
+        try:
+            token = await in_thread(lambda: settle(self._provide()))
+        except Exception as error:  # it may pass, as an identity provider's outage does
+            raise errors.KafkaConnectionError(
+                f"kafka.token_provider {self._reference} raised {describe(error)}"
+            ) from error
+        if not isinstance(token, str):
+            raise InputError(f"kafka.token_provider must return a token as text, and not a {type(token).__name__}.")
+        return token
 
 
 def _tls_context(config: KafkaConfig) -> ssl.SSLContext:

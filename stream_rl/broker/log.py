@@ -20,6 +20,10 @@ class OutageError(StreamRLError):
     """The broker did not answer, or a client is of no further use. New clients may do better."""
 
 
+class RecordsGoneError(StreamRLError):
+    """Records that were asked for have been deleted, by a topic's retention or by `kafka.keep_updates`."""
+
+
 class Record(NamedTuple):
     partition: int
     offset: int
@@ -37,6 +41,15 @@ class Message(NamedTuple):
 class TopicSpec(NamedTuple):
     name: str
     partitions: int
+    settings: Mapping[str, str]
+
+
+class TopicReport(NamedTuple):
+    """How a topic is really set up. `settings` is empty if the cluster does not tell."""
+
+    name: str
+    brokers: int
+    replicas: int
     settings: Mapping[str, str]
 
 
@@ -78,16 +91,28 @@ class Log(Protocol):
     async def create_topics(self, specs: Sequence[TopicSpec]) -> None:
         """A topic that exists is left as it is."""
 
+    async def held_offsets(self, topic: str) -> dict[int, range]:
+        """For each partition, the offsets from its oldest record to its end."""
+
+    async def delete_before(self, topic: str, offsets: Mapping[int, int]) -> None: ...
+
     def writer(self, transactional_id: str | None = None) -> AbstractAsyncContextManager[Writer]:
         """Opening a transactional writer fences every earlier one with its id."""
 
-    def reader(self, topic: str, start: Mapping[int, int] | None = None) -> AbstractAsyncContextManager[Reader]:
-        """Read the partitions in `start` from the given offsets, or else the whole topic."""
+    def reader(
+        self, topic: str, start: Mapping[int, int] | None = None, *, skip_deleted: bool = False
+    ) -> AbstractAsyncContextManager[Reader]:
+        """Read the partitions in `start` from the given offsets, or else the whole topic.
+
+        Records that have been deleted raise RecordsGoneError, unless `skip_deleted` says to go on after them.
+        """
 
     def member(self, topic: str, group: str) -> AbstractAsyncContextManager[Member]: ...
 
 
-async def read_all(log: Log, topic: str, start: Mapping[int, int] | None = None) -> AsyncGenerator[list[Record], None]:
-    async with log.reader(topic, start) as reader:
+async def read_all(
+    log: Log, topic: str, start: Mapping[int, int] | None = None, *, skip_deleted: bool = False
+) -> AsyncGenerator[list[Record], None]:
+    async with log.reader(topic, start, skip_deleted=skip_deleted) as reader:
         async for records in reader.drain():
             yield records

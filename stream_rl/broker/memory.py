@@ -4,17 +4,28 @@ import asyncio
 import contextlib
 import zlib
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from stream_rl.broker.assignment import balance
-from stream_rl.broker.log import FencedError, Message, Record, TopicSpec
+from stream_rl.broker.log import FencedError, Message, Record, RecordsGoneError, TopicSpec
 from stream_rl.errors import StreamRLError
+
+
+@dataclass
+class _Partition:
+    start: int = 0
+    records: list[Record] = field(default_factory=list)
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.records)
 
 
 class MemoryLog:
     address = "memory"
 
     def __init__(self) -> None:
-        self._topics: dict[str, list[list[Record]]] = {}
+        self._topics: dict[str, list[_Partition]] = {}
         self._holders: dict[str, _Writer] = {}
         self._groups: dict[str, _Group] = {}
         self._changed = asyncio.Event()
@@ -24,7 +35,15 @@ class MemoryLog:
 
     async def create_topics(self, specs: Sequence[TopicSpec]) -> None:
         for spec in specs:
-            self._topics.setdefault(spec.name, [[] for _ in range(spec.partitions)])
+            self._topics.setdefault(spec.name, [_Partition() for _ in range(spec.partitions)])
+
+    async def held_offsets(self, topic: str) -> dict[int, range]:
+        return {number: range(one.start, one.end) for number, one in enumerate(self._partitions(topic))}
+
+    async def delete_before(self, topic: str, offsets: Mapping[int, int]) -> None:
+        for number, offset in offsets.items():
+            if offset > (partition := self._partitions(topic)[number]).start:
+                partition.start, partition.records = offset, partition.records[offset - partition.start :]
 
     @contextlib.asynccontextmanager
     async def writer(self, transactional_id: str | None = None) -> AsyncIterator["_Writer"]:
@@ -34,9 +53,13 @@ class MemoryLog:
         yield writer
 
     @contextlib.asynccontextmanager
-    async def reader(self, topic: str, start: Mapping[int, int] | None = None) -> AsyncIterator["_Reader"]:
+    async def reader(
+        self, topic: str, start: Mapping[int, int] | None = None, *, skip_deleted: bool = False
+    ) -> AsyncIterator["_Reader"]:
         partitions = self._partitions(topic)
-        yield _Reader(self, partitions, dict.fromkeys(range(len(partitions)), 0) if start is None else dict(start))
+        yield _Reader(
+            self, partitions, dict.fromkeys(range(len(partitions)), 0) if start is None else dict(start), skip_deleted
+        )
 
     @contextlib.asynccontextmanager
     async def member(self, topic: str, group: str) -> AsyncIterator["_Member"]:
@@ -51,7 +74,7 @@ class MemoryLog:
             shared.members.remove(member)
             shared.rebalance()
 
-    def _partitions(self, topic: str) -> list[list[Record]]:
+    def _partitions(self, topic: str) -> list[_Partition]:
         if topic not in self._topics:
             raise StreamRLError(f"The log has no topic {topic}.")
         return self._topics[topic]
@@ -59,11 +82,11 @@ class MemoryLog:
     def _append(self, message: Message) -> int:
         partitions = self._partitions(message.topic)
         number = zlib.crc32(message.key or b"") % len(partitions) if message.partition is None else message.partition
-        records = partitions[number]
-        records.append(Record(number, len(records), message.key, message.value))
+        partition = partitions[number]
+        partition.records.append(Record(number, partition.end, message.key, message.value))
         self._changed.set()
         self._changed = asyncio.Event()
-        return len(records) - 1
+        return partition.end - 1
 
 
 class _Writer:
@@ -79,9 +102,12 @@ class _Writer:
 
 
 class _Reader:
-    def __init__(self, log: MemoryLog, partitions: list[list[Record]], positions: dict[int, int]) -> None:
+    def __init__(
+        self, log: MemoryLog, partitions: list[_Partition], positions: dict[int, int], skip_deleted: bool
+    ) -> None:
         self._log = log
-        self._records = partitions
+        self._partitions = partitions
+        self._skip_deleted = skip_deleted
         self.positions = positions
 
     async def poll(self, timeout: float) -> list[Record]:
@@ -98,7 +124,11 @@ class _Reader:
             yield records
 
     def _take(self) -> list[Record]:
-        records = [record for p, offset in self.positions.items() for record in self._records[p][offset:]]
+        records = []
+        for number, offset in self.positions.items():
+            if offset < (partition := self._partitions[number]).start and not self._skip_deleted:
+                raise RecordsGoneError("The log no longer has records that this run needs.")
+            records += partition.records[max(0, offset - partition.start) :]
         self.positions.update({record.partition: record.offset + 1 for record in records})
         return records
 
@@ -114,8 +144,8 @@ class _Group:
 
 
 class _Member(_Reader):
-    def __init__(self, log: MemoryLog, partitions: list[list[Record]], group: _Group) -> None:
-        super().__init__(log, partitions, {})
+    def __init__(self, log: MemoryLog, partitions: list[_Partition], group: _Group) -> None:
+        super().__init__(log, partitions, {}, skip_deleted=True)
         self._group = group
 
     @property

@@ -4,6 +4,7 @@ from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient
 
 from stream_rl.broker.kafka_connection import Connection
+from stream_rl.broker.log import OutageError
 
 
 class Offsets:
@@ -14,13 +15,19 @@ class Offsets:
         self._admin = admin
         self._consumer = consumer
 
-    async def ends(self, topic: str) -> dict[int, int]:
-        async def ask() -> dict[int, int]:
+    async def held(self, topic: str) -> dict[int, range]:
+        async def ask() -> dict[int, range]:
             (described,) = await self._admin.describe_topics([topic])
-            partitions = [TopicPartition(topic, part["partition"]) for part in described["partitions"]]
-            return {part.partition: end for part, end in (await self._consumer.end_offsets(partitions)).items()}
+            if not (partitions := [TopicPartition(topic, part["partition"]) for part in described["partitions"]]):
+                raise OutageError(f"Kafka at {self._connection.address} lists no partitions of {topic}.")
+            starts = await self._consumer.beginning_offsets(partitions)
+            ends = await self._consumer.end_offsets(partitions)
+            return {part.partition: range(starts[part], ends[part]) for part in partitions}
 
         return await self._connection.ask(ask)
+
+    async def ends(self, topic: str) -> dict[int, int]:
+        return {partition: held.stop for partition, held in (await self.held(topic)).items()}
 
     async def committed(self, group: str, topic: str) -> dict[int, int]:
         offsets = await self._connection.ask(lambda: self._admin.list_consumer_group_offsets(group))

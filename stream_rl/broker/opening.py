@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from typing import Literal
 
 from stream_rl.broker.embedded.jars import JarsUnavailableError, classpath
-from stream_rl.broker.embedded.server import EmbeddedBroker
+from stream_rl.broker.embedded.server import SMALL_SEGMENTS, EmbeddedBroker
 from stream_rl.broker.kafka import KafkaLog
 from stream_rl.broker.log import Log, OutageError
 from stream_rl.broker.memory import MemoryLog
@@ -29,7 +29,7 @@ async def own_log(config: Config, broker: EmbeddedBroker) -> AsyncIterator[Log]:
     elif await _in_memory(config, broker, may_fall_back=True):
         yield MemoryLog()
     else:
-        async with broker.serve() as address:
+        async with broker.serve(settings=SMALL_SEGMENTS if config.kafka.keep_updates else None) as address:
             yield KafkaLog(address, KafkaConfig())  # it has no TLS or login, whatever the config says
 
 

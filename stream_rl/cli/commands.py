@@ -6,10 +6,8 @@ import logging
 import os
 import shlex
 import sys
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 import typer
@@ -18,25 +16,25 @@ from rich.console import Console
 from stream_rl.broker.kafka import KafkaLog
 from stream_rl.broker.opening import open_log
 from stream_rl.cli import evaluate as evaluating
-from stream_rl.cli import observing
+from stream_rl.cli import mending, observing
 from stream_rl.cli.arguments import ConfigPath, Json, JsonLogs, Overrides, RunPath, config_from
 from stream_rl.cli.project import write_project
-from stream_rl.cli.running import command, run
+from stream_rl.cli.running import command, print_json, run, with_log
+from stream_rl.concurrency import run_beside
 from stream_rl.config import load_config
 from stream_rl.data.files import read_json_stream
 from stream_rl.data.sources import encode_rows, load_tasks
 from stream_rl.engine.results import as_table
 from stream_rl.escaping import printable
 from stream_rl.insight import audit as auditing
-from stream_rl.launcher import supervisor
+from stream_rl.launcher import notices, supervisor
 from stream_rl.launcher.progress import ProgressView
 from stream_rl.launcher.summary import before_and_after, summarize
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream import producer
 from stream_rl.stream.connection import visit_run
+from stream_rl.stream.topic_checks import warn_of_weak_topics
 from stream_rl.stream.topics import Topics, ensure_topics
-
-T = TypeVar("T")
 
 app = typer.Typer(
     help="Reinforcement learning for LLM agents, with Apache Kafka as the system of record.",
@@ -46,6 +44,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(observing.app)
+app.add_typer(mending.app)
 
 
 def _print_version(wanted: bool) -> None:
@@ -83,7 +82,7 @@ def train(config_path: ConfigPath, overrides: Overrides = None, json: Json = Fal
         run(supervisor.train(config, view))
         summary = summarize(folder)
         if json:
-            return _print_json(summary)
+            return print_json(summary)
         if summary.pass_at_1 is not None:
             view.say(f"\nHeld-out pass@1: {summary.pass_at_1_before:.1%} before, {summary.pass_at_1:.1%} after", "bold")
         view.say(f"The trained model is in {summary.model_dir}")
@@ -109,7 +108,7 @@ def evaluate(
         figures, saved = run(evaluating.evaluate(config, checkpoint, output))
         model = str(checkpoint or config.model.name)
         if json:
-            _print_json({"model": model, **figures, "trajectories": str(saved)})
+            print_json({"model": model, **figures, "trajectories": str(saved)})
         else:
             print(f"{printable(model)}\n{as_table(figures)}\nThe trajectories are in {saved}")
 
@@ -121,11 +120,11 @@ def worker(config_path: ConfigPath, overrides: Overrides = None, json_logs: Json
     async def serve(log: KafkaLog) -> None:
         from stream_rl.worker.loop import run_worker
 
-        await run_worker(config, log)
+        await run_beside(run_worker(config, log), notices.beat())
 
     with command(service=True, json_logs=json_logs):
         config = config_from(config_path, overrides)
-        _with_log(open_log(config, "service"), serve)
+        with_log(open_log(config, "service"), serve)
 
 
 @app.command()
@@ -136,12 +135,12 @@ def learner(config_path: ConfigPath, overrides: Overrides = None, json_logs: Jso
         from stream_rl.insight.observer import observe_learner
         from stream_rl.learner.loop import run_learner
 
-        await observe_learner(config, log, lambda: run_learner(config, log))
+        await run_beside(observe_learner(config, log, lambda: run_learner(config, log)), notices.beat())
 
     with command(service=True, json_logs=json_logs):
         config = config_from(config_path, overrides)
         if os.environ.get("RANK", "0") == "0":
-            _with_log(open_log(config, "service"), serve)
+            with_log(open_log(config, "service"), serve)
         else:
             from stream_rl.learner.backend import follow
 
@@ -170,24 +169,32 @@ def publish(
         else:
             tasks = load_tasks(source, "train", data.fields, data.encoding)
         topics, total = Topics(config.run.name), len(tasks) * epochs
-        sent = _with_log(open_log(config, "visitor"), send)
+        sent = with_log(open_log(config, "visitor"), send)
         if json:
-            _print_json({"topic": topics.tasks, "published": sent, "already_there": total - sent})
+            print_json({"topic": topics.tasks, "published": sent, "already_there": total - sent})
         else:
             print(
                 f"Published {sent} tasks to {topics.tasks}"
                 + (f"; {total - sent} were already there." if sent < total else ".")
             )
+            if sent < total:
+                print("A key is trained on once. `stream-rl retry` publishes failed tasks again.")
 
 
 @app.command()
 def topics(config_path: ConfigPath, overrides: Overrides = None, json: Json = False) -> None:
     """Create the run's topics, or check the ones that exist."""
+
+    async def ensure(log: KafkaLog) -> dict[str, int]:
+        counts = await ensure_topics(log, config)
+        await warn_of_weak_topics(log, config)
+        return counts
+
     with command():
         config = config_from(config_path, overrides)
-        partitions = _with_log(open_log(config, "visitor"), lambda log: ensure_topics(log, config))
+        partitions = with_log(open_log(config, "visitor"), ensure)
         if json:
-            _print_json({name: {"partitions": count} for name, count in partitions.items()})
+            print_json({name: {"partitions": count} for name, count in partitions.items()})
         else:
             for name, count in partitions.items():
                 print(f"{name}  {count} partition{'s' * (count > 1)}")
@@ -198,9 +205,9 @@ def audit(run_path: RunPath, overrides: Overrides = None, json: Json = False) ->
     """Account for every task from the log. Exit 1 on a broken promise."""
     with command():
         config = load_config(run_path, overrides or ())
-        report = _with_log(visit_run(config), lambda log: auditing.audit(log, Topics(config.run.name)))
+        report = with_log(visit_run(config), lambda log: auditing.audit(log, Topics(config.run.name)))
     if json:
-        _print_json(report)
+        print_json(report)
     else:
         for name, value in msgspec.structs.asdict(report).items():
             if isinstance(value, int):
@@ -226,9 +233,9 @@ def replay(
         logging.getLogger(replaying.__name__).setLevel(logging.INFO)
         keys = [override.partition("=")[0] for override in overrides or ()]
         config = load_config(run_path, overrides or ())
-        result = _with_log(visit_run(config), lambda log: replaying.replay(config, log, keys, output))
+        result = with_log(visit_run(config), lambda log: replaying.replay(config, log, keys, output))
         if json:
-            _print_json(result)
+            print_json(result)
         else:
             verdict = "are the run's own, bit for bit" if result.identical else "differ from the run's"
             print(f"After {result.updates} updates the weights {verdict}. The model is in {result.model_dir}")
@@ -239,27 +246,15 @@ def export(
     run_path: RunPath,
     overrides: Overrides = None,
     output: Annotated[Path | None, typer.Option(help="A new folder. The default is RUN/export/<version>.")] = None,
-    version: Annotated[int | None, typer.Option(help="Which checkpoint. The default is the newest.")] = None,
+    version: Annotated[str | None, typer.Option(metavar="N|best", help="Which one. The default is the newest.")] = None,
     json: Json = False,
 ) -> None:
     """Write a checkpoint as a plain model, with its adapter merged in."""
     from stream_rl.update import export as exporting
 
     with command():
-        version, output = exporting.export(load_config(run_path, overrides or ()), version, output)
+        number, output = exporting.export(load_config(run_path, overrides or ()), version, output)
         if json:
-            _print_json({"version": version, "model_dir": str(output)})
+            print_json({"version": number, "model_dir": str(output)})
         else:
-            print(f"Version {version} is in {output}")
-
-
-def _with_log(opening: AbstractAsyncContextManager[KafkaLog], work: Callable[[KafkaLog], Awaitable[T]]) -> T:
-    async def main() -> T:
-        async with opening as log:
-            return await work(log)
-
-    return run(main())
-
-
-def _print_json(value: object) -> None:
-    print(msgspec.json.encode(value).decode())
+            print(f"Version {number} is in {output}")

@@ -113,7 +113,9 @@ def report(
         if config.broker in LOCAL_BROKERS and (identity := folder.identity()) and identity.in_memory:
             return findings.from_folder(folder, TurnReader.from_config(config))
         async with visit_run(config) as log:
-            return await findings.from_log(log, Topics(config.run.name), TurnReader.from_config(config))
+            return await findings.from_log(
+                log, Topics(config.run.name), TurnReader.from_config(config), folder.read_metrics()
+            )
 
     with command():
         config = load_config(run_path, overrides or ())

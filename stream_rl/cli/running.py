@@ -8,10 +8,14 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager
 from datetime import UTC, datetime
 from typing import Any, NoReturn, TypeVar
 
+import msgspec
+
+from stream_rl.broker.kafka import KafkaLog
 from stream_rl.errors import StreamRLError
 from stream_rl.escaping import indented, one_line, printable
 from stream_rl.launcher import notices
@@ -121,3 +125,15 @@ def _exit(message: str, status: int, as_log_line: bool) -> NoReturn:
         sys.stdout.flush()
         os._exit(status)
     sys.exit(status)
+
+
+def with_log(opening: AbstractAsyncContextManager[KafkaLog], work: Callable[[KafkaLog], Awaitable[T]]) -> T:
+    async def main() -> T:
+        async with opening as log:
+            return await work(log)
+
+    return run(main())
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.encode(value).decode())

@@ -15,14 +15,19 @@ class KafkaConfig(Section, frozen=True):
     busy. It is raised to `rollout.workers` if that is higher."""
     replication_factor: Count | None = None
     """How many replicas a new topic gets. By default it is the number of brokers, up to 3."""
+    keep_updates: Count | None = None
+    """The learner [deletes the records](long-runs.md#a-log-that-stays-small) of all but about this many updates.
+    By default it keeps all."""
     security_protocol: Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"] = "PLAINTEXT"
     """Whether connections use TLS, a login, or both."""
-    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "PLAIN"
+    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"] = "PLAIN"
     """How the login is checked."""
     username: str | None = None
     """The name to log in with."""
     password: str | None = None
     """Its password, which is never saved with the config. By default it is read from `STREAM_RL_KAFKA_PASSWORD`."""
+    token_provider: str | None = None
+    """For `OAUTHBEARER`, a function that returns a valid token, as `module:name` or `path/to/file.py:name`."""
     ca_file: str | None = None
     """A PEM file of the certificates to trust, in place of the system's."""
     cert_file: str | None = None

@@ -1,5 +1,6 @@
 """The config keys that shape an update."""
 
+import math
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -41,12 +42,12 @@ class AlgorithmConfig(Section, frozen=True):
 class TrainConfig(Section, frozen=True):
     """How long the run is, how large its batches are, and the optimiser."""
 
-    updates: Count = 100
-    """The run ends after this many updates. A higher value reopens a run that has ended."""
+    updates: Count | None = 100
+    """The run ends at this version, and with `null` it never does. A higher value reopens a run that has ended."""
     groups_per_update: Count = 32
     """How many tasks make a batch."""
     batch_timeout: Positive = 60.0
-    """After this many seconds without a new task, a batch that is not full starts anyway."""
+    """After this many seconds without a new task, a batch that is not full is trained anyway."""
     lr: NonNegative = 1e-6
     """AdamW's learning rate."""
     value_lr: NonNegative = 1e-4
@@ -62,12 +63,18 @@ class TrainConfig(Section, frozen=True):
     minibatches: Count = 1
     """How many optimiser steps one pass takes. A group is never split between them."""
     checkpoint_every: Count = 10
-    """How many updates lie between checkpoints. A resumed run redoes the updates since the last one."""
+    """How many updates lie between checkpoints. A resumed run redoes the updates since the last one. A version that is
+    validated gets a checkpoint too, in case it is the best."""
     val_every: CountOrZero = 10
     """How many updates lie between validations. The first and last version are always validated, and with 0 only
     those are."""
     patience: Count = 50
-    """The run ends after this many updates in a row that had no gradient."""
+    """The run ends after this many updates in a row that had no gradient, and fails after as many in which every task
+    failed. A run without an end only warns."""
+
+    @property
+    def last_version(self) -> float:
+        return math.inf if self.updates is None else self.updates
 
 
 class LearnerConfig(Section, frozen=True):

@@ -106,8 +106,8 @@ class RolloutConfig(Section, frozen=True):
     group_size: Count = 8
     """How many episodes each task gets. `grpo` and `rloo` compare them, and so need at least 2."""
     max_staleness: CountOrZero = 1
-    """How many versions old a trained token may be. 0 is synchronous training.
-    [Performance](performance.md#staleness) shows what a higher bound buys."""
+    """How many versions old a trained token may be at most. 0 is synchronous training. A bound above 1 is
+    [used only when episodes are slow](design.md#staleness)."""
     temperature: Positive = 1.0
     """The sampling temperature. Training has no top-p or top-k, since they would bias the importance weights."""
     disable_thinking: bool = False
@@ -124,9 +124,11 @@ class RolloutConfig(Section, frozen=True):
     """How many tokens the KV cache of `transformers` holds, which also caps an episode's length. By default the cache
     takes 1 GiB, or on CUDA a quarter of the free memory."""
     env_timeout: Positive = 120.0
-    """How many seconds one call into the environment may take, its tools and its grader included."""
+    """How many seconds one call into the environment may take, its tools and its grader included. Time in the queue
+    for a sandbox does not count."""
     group_timeout: Positive = 3600.0
-    """How many seconds one attempt at a group may take. Waits for the broker do not count."""
+    """How many seconds one attempt at a group may take. After that the group is trained with the episodes that it
+    has. Waits for the broker, or for a judge or tool that is away, do not count."""
     gpus: Count | None = None
     """How many [GPUs](gpus.md) the workers of `train` get together. By default each gets `rollout.tensor_parallel`."""
     tensor_parallel: Count = 1

@@ -31,6 +31,7 @@ class Reply(NamedTuple):
 class Sampler(Protocol):
     """A sampler starts paused, and is loaded before it first resumes."""
 
+    dtype: str
     max_length: int
     """The most tokens that a prompt and its reply can have together."""
 

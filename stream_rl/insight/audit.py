@@ -1,15 +1,33 @@
-"""Checks the promises against the log. It shares no code with the scheduler or the assembler, so it can catch them."""
+"""Checks the promises against the log. It shares no code with the scheduler or the assembler, so it can catch them.
 
+It checks all that the log still holds whole. If records have been deleted, it begins at the oldest snapshot whose
+records are all there, and takes the figures for what came before from that snapshot.
+"""
+
+import contextlib
 from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 
 import msgspec
 
 from stream_rl.broker.log import Log, read_all
-from stream_rl.errors import InputError
-from stream_rl.stream import events
-from stream_rl.stream.events import EpisodeEnded, Group, RunOpened, StepTaken, Try, Updated, read_events
-from stream_rl.stream.inbox import Inbox
+from stream_rl.errors import InputError, StreamRLError
+from stream_rl.stream.events import DEAD_LETTERS, READY, STEPS, EpisodeEnded, Position, StepTaken, Try, read_events
+from stream_rl.stream.inbox import RECENT_IDS, Inbox
+from stream_rl.stream.ledger_events import (
+    LEDGER,
+    FeedState,
+    Outcome,
+    RolledBack,
+    RunOpened,
+    RunSnapshot,
+    RunState,
+    Updated,
+)
+from stream_rl.stream.snapshots import snapshots
 from stream_rl.stream.topics import Topics
+
+_TRIES = 8
 
 
 class Audit(msgspec.Struct):
@@ -26,120 +44,195 @@ class Audit(msgspec.Struct):
     dead_letters: int = 0
     max_staleness: int = 0
     version: int = 0
+    rollbacks: int = 0
+    checked_from: int = 0
+    """The version that the checks begin at. It is above 0 only if older records have been deleted."""
     breaches: list[str] = []
     failure_reasons: dict[str, int] = {}
     dead_letter_reasons: dict[str, int] = {}
 
 
+@dataclass
+class _Task:
+    id: str
+    outcomes: list[Outcome] = field(default_factory=list)
+    is_awaited: bool = False
+
+
 async def audit(log: Log, topics: Topics) -> Audit:
     """The topics are read from effect to cause, so a run that goes on meanwhile shows no false breach."""
-    report = Audit()
-    updates, bounds = await _read_ledger(log, topics, report)
-    await _account_for_tasks(log, topics, updates, report)
-    await _check_steps(log, topics, updates, bounds, report)
-    dead = Counter([letter.reason async for _, letter in read_events(log, topics.dead_letters, events.DEAD_LETTERS)])
-    report.dead_letters, report.dead_letter_reasons = dead.total(), dict(dead.most_common(20))
-    return report
+    for skipped in range(_TRIES):  # a running learner may delete what is being read, and a later start is then safer
+        start = await _whole_snapshot(log, topics, 2**skipped - 1)
+        auditor = _Auditor(log, topics, start)
+        await auditor.run()
+        if _is_whole(start, await _oldest(log, topics), topics):
+            return auditor.report
+    raise StreamRLError("The log has lost records since its last snapshot, so its tasks cannot be accounted for.")
 
 
-async def _read_ledger(log: Log, topics: Topics, report: Audit) -> tuple[list[Updated], dict[int, int]]:
-    """The updates, and the staleness that each batch was allowed."""
-    updates: list[Updated] = []
-    openings: list[RunOpened] = []
-    bounds = {}
-    async for _, event in read_events(log, topics.weights, events.LEDGER):
-        if isinstance(event, RunOpened):
-            if openings and event.version.number != report.version:
-                report.breaches.append(f"the run reopened at version {event.version.number}, not {report.version}")
-            openings.append(event)
-            report.version = event.version.number
-        elif isinstance(event, Updated):
-            if event.version.number != report.version + 1:
-                report.breaches.append(f"version {event.version.number} follows version {report.version}")
-            report.version = event.version.number
-            updates.append(event)
-            # A batch keeps the bound that it was admitted under, even if a resume has lowered it since.
-            batch = event.version.number - 1
-            untils = [later.version.number for later in openings[1:]] + [batch]
-            bounds[batch] = max(
-                (
-                    o.max_staleness
-                    for o, until in zip(openings, untils, strict=False)
-                    if batch <= until + o.max_staleness
-                ),
-                default=0,
-            )
-    return updates, bounds
-
-
-async def _account_for_tasks(log: Log, topics: Topics, updates: list[Updated], report: Audit) -> None:
-    outcomes = defaultdict(list)
-    for update in updates:
-        for outcome in update.outcomes:
-            outcomes[outcome.task_id].append(outcome)
-
-    batches: defaultdict[int, list[Group]] = defaultdict(list)
-    async for _, group in read_events(log, topics.ready, events.READY):
-        if not group.round.validation:
-            batches[group.round.version].append(msgspec.structs.replace(group, task=b""))
-    batch_of = {group.task_id: number for number, groups in batches.items() for group in groups}
-    passed: defaultdict[int, int] = defaultdict(int)
-    for number, groups in batches.items():
-        if len(groups) >= groups[0].round_size or number < report.version:  # else it is being written
-            for origin in filter(None, (group.origin for group in groups)):
-                passed[origin.partition] = max(passed[origin.partition], origin.offset)
-
-    inbox, results, reasons = Inbox(), Counter[str](), Counter[str]()
-    async for records in read_all(log, topics.tasks):
-        for record in records:
-            try:
-                task = inbox.accept(record)
-            except InputError:
-                continue  # not a task: it is counted as a dead letter once the scheduler reaches it
-            if task is None:
-                continue
-            if task.id in outcomes:
-                first = outcomes[task.id][0]
-                results[first.result] += 1
-                reasons[first.reason] += first.result == "failed"
-            elif task.id in batch_of:
-                results["pending" if batch_of[task.id] >= report.version else "lost"] += 1
-            else:
-                results["lost" if record.offset < passed[record.partition] else "pending"] += 1
-
-    report.published = results.total()
-    for result, count in results.items():
-        setattr(report, result, count)
-    report.failure_reasons = dict((+reasons).most_common(20))
-    report.trained_twice = sum(sum(o.result == "trained" for o in of_task) > 1 for of_task in outcomes.values())
-    if report.lost:
-        report.breaches.append(f"{report.lost} tasks were passed over and have no outcome")
-    if repeated := sum(len(of_task) > 1 for of_task in outcomes.values()):
-        report.breaches.append(f"{repeated} tasks have more than one outcome")
-
-
-async def _check_steps(log: Log, topics: Topics, updates: list[Updated], bounds: dict[int, int], report: Audit) -> None:
-    trained_in: dict[tuple[str, Try], int] = {
-        (outcome.group, of): update.version.number - 1
-        for update in updates
-        for outcome in update.outcomes
-        if outcome.result == "trained"
-        for of in outcome.tries
+async def _oldest(log: Log, topics: Topics) -> dict[str, dict[int, range]]:
+    return {
+        topic: await log.held_offsets(topic) for topic in (topics.weights, topics.tasks, topics.ready, topics.steps)
     }
-    too_old = 0
-    ended_at: dict[tuple[str, int], int] = {}
-    again: set[tuple[str, int]] = set()
-    async for record, event in read_events(log, topics.steps, events.STEPS):
-        if isinstance(event, EpisodeEnded) and event.final:
-            ended_at.setdefault((event.group, event.of.episode), record.offset)
-        elif isinstance(event, StepTaken):
-            if ended_at.get(episode := (event.group, event.of.episode), event.of.attempt) < event.of.attempt:
-                again.add(episode)
-            if (batch := trained_in.get((event.group, event.of))) is not None:
-                report.max_staleness = max(report.max_staleness, batch - event.step.version)
-                too_old += batch - event.step.version > bounds[batch]
-    report.sampled_again = len(again)
-    if again:
-        report.breaches.append(f"{len(again)} finished episodes were sampled again")
-    if too_old:
-        report.breaches.append(f"{too_old} trained steps are older than rollout.max_staleness allows")
+
+
+def _is_whole(start: RunSnapshot | None, held: dict[str, dict[int, range]], topics: Topics) -> bool:
+    """The marker that ends a transaction has an offset too, and may be gone without loss."""
+    feed, needed = start.feed if start else FeedState(), defaultdict[str, dict[int, int]](dict)
+    if start:
+        needed[topics.weights] = {0: start.ledger_from + 1}
+        needed[topics.ready] = {p: at + (at == feed.ready_until[p]) for p, at in feed.ready_from.items()}
+        needed[topics.tasks], needed[topics.steps] = feed.inbox_from, feed.steps_from
+    return all(span.start <= needed[topic].get(p, 0) for topic, spans in held.items() for p, span in spans.items())
+
+
+async def _whole_snapshot(log: Log, topics: Topics, skip: int) -> RunSnapshot | None:
+    held, found = await _oldest(log, topics), None
+    if not _is_whole(None, held, topics):
+        async with contextlib.aclosing(snapshots(log, topics.weights)) as oldest_first:
+            async for found in oldest_first:
+                if _is_whole(found, held, topics) and (skip := skip - 1) < 0:
+                    break
+    return found
+
+
+class _Auditor:
+    def __init__(self, log: Log, topics: Topics, start: RunSnapshot | None) -> None:
+        self._log = log
+        self._topics = topics
+        self._start = start
+        self._before, self._feed = (start.state, start.feed) if start else (RunState(), FeedState())
+        version = start.version if start else 0
+        self.report = Audit(version=version, checked_from=version, rollbacks=self._before.rollbacks)
+        self._updates: list[Updated] = []
+        self._withdrawn: dict[str, int] = {}
+        """The groups that a rollback withdrew, each with the version that it made."""
+        self._oldest_allowed: dict[int, int] = {}
+        """For each version, the oldest that a token may have which its update trains."""
+
+    async def run(self) -> None:
+        await self._read_ledger()
+        await self._account_for_tasks()
+        await self._check_steps()
+        letters = read_events(self._log, self._topics.dead_letters, DEAD_LETTERS, skip_deleted=True)
+        counted = self._feed.dead_letters_from
+        reasons = [(one.reason, record.offset >= counted.get(record.partition, 0)) async for record, one in letters]
+        self.report.dead_letters = self._feed.dead_letters + sum(is_new for _, is_new in reasons)
+        self.report.dead_letter_reasons = dict(Counter(reason for reason, _ in reasons).most_common(20))
+
+    async def _read_ledger(self) -> None:
+        report, before = self.report, self._before
+        # A group keeps the bound that it was admitted under, even if a resume has lowered it since. So each earlier
+        # bound is kept with the last version that it reaches to. At a snapshot, the open groups' own are not known.
+        bound, earlier = before.opened.max_staleness if before.opened else None, dict[int, int]()
+        floor = before.last_rollback.version.number if before.last_rollback else 0
+        if (highest := before.highest_bound) and self._start:
+            earlier[highest] = report.version + highest
+        start = {0: self._start.ledger_from if self._start else 0}
+        async for _, event in read_events(self._log, self._topics.weights, LEDGER, start, skip_deleted=True):
+            if isinstance(event, RunOpened):
+                if bound is not None and event.version.number != report.version:
+                    report.breaches.append(f"the run reopened at version {event.version.number}, not {report.version}")
+                if bound is not None:
+                    earlier[bound] = event.version.number + bound
+                bound, report.version = event.max_staleness, event.version.number
+            elif isinstance(event, Updated | RolledBack):
+                if (number := event.version.number) != report.version + 1:
+                    report.breaches.append(f"version {number} follows version {report.version}")
+                report.version = number
+                if isinstance(event, RolledBack):
+                    self._withdrawn |= dict.fromkeys(event.withdrawn, number)
+                    floor, report.rollbacks = number, report.rollbacks + 1
+                else:
+                    self._updates.append(event)
+                    allowed = max([bound or 0, *(old for old, until in earlier.items() if number - 1 <= until)])
+                    self._oldest_allowed[number - 1] = max(floor, number - 1 - allowed)
+
+    async def _account_for_tasks(self) -> None:
+        report, feed = self.report, self._feed
+        outcomes = defaultdict(list)
+        for outcome in (outcome for update in self._updates for outcome in update.outcomes):
+            outcomes[outcome.group].append(outcome)
+
+        tasks: dict[Position, _Task] = {}
+        inbox, passed, was_open = Inbox(feed.recent_ids, forgets=False), defaultdict[int, int](int), set(feed.open)
+        groups = read_events(self._log, self._topics.ready, READY, feed.ready_from or None, skip_deleted=True)
+        async for record, group in groups:
+            if group.origin is None or (
+                record.offset < feed.ready_until.get(record.partition, 0) and group.id not in was_open
+            ):
+                continue
+            task = tasks.setdefault(group.origin, _Task(group.task_id))
+            task.outcomes += outcomes.pop(group.id, [])
+            # Right after a rollback, the group that takes a withdrawn one's place may not be readable yet.
+            task.is_awaited |= self._withdrawn.get(group.id, group.last_version) >= report.version
+            inbox.remember([inbox.entry_of(group)])
+            if group.last_version < report.version or task.outcomes:  # a later one's neighbours may not be readable yet
+                passed[group.origin.partition] = max(passed[group.origin.partition], group.origin.offset)
+
+        results = Counter(self._before.totals.outcomes)
+        results.update(
+            t.outcomes[0].result if t.outcomes else "pending" if t.is_awaited else "lost" for t in tasks.values()
+        )
+        start = dict.fromkeys(await self._log.held_offsets(self._topics.tasks), 0) | feed.inbox_from
+        async for records in read_all(self._log, self._topics.tasks, start, skip_deleted=True):
+            for record in (record for record in records if Position(record.partition, record.offset) not in tasks):
+                with contextlib.suppress(InputError):  # it is counted as a dead letter once the scheduler reaches it
+                    if inbox.accept(record):
+                        results["lost" if record.offset < passed[record.partition] else "pending"] += 1
+
+        report.published = results.total()
+        for result, count in results.items():
+            setattr(report, result, count)
+        reasons = Counter(
+            t.outcomes[0].reason for t in tasks.values() if t.outcomes and t.outcomes[0].result == "failed"
+        )
+        report.failure_reasons = dict((reasons + Counter(self._before.totals.failure_reasons)).most_common(20))
+        if report.lost:
+            report.breaches.append(f"{report.lost} tasks were passed over and have no outcome")
+        if outcomes:
+            report.breaches.append(f"{len(outcomes)} groups have an outcome although they were not open")
+        self._check_repeats(tasks)
+
+    def _check_repeats(self, tasks: dict[Position, _Task]) -> None:
+        """Two records with one id are one task, unless they lie further apart than ids are remembered."""
+        by_id: defaultdict[str, list[list[Outcome]]] = defaultdict(list)
+        last_seen: dict[str, int] = {}
+        for place, origin in enumerate(sorted(tasks, key=lambda origin: (origin.offset, origin.partition))):
+            task = tasks[origin]
+            if place - last_seen.get(task.id, -RECENT_IDS) >= RECENT_IDS // 2:
+                by_id[task.id].append([])
+            by_id[task.id][-1] += task.outcomes
+            last_seen[task.id] = place
+        repeated = [outcomes for lists in by_id.values() for outcomes in lists if len(outcomes) > 1]
+        self.report.trained_twice = sum(sum(o.result == "trained" for o in outcomes) > 1 for outcomes in repeated)
+        if repeated:
+            self.report.breaches.append(f"{len(repeated)} tasks have more than one outcome")
+
+    async def _check_steps(self) -> None:
+        report = self.report
+        trained_in: dict[tuple[str, Try], int] = {
+            (outcome.group, of): update.version.number - 1
+            for update in self._updates
+            for outcome in update.outcomes
+            if outcome.result == "trained"
+            for of in outcome.tries
+        }
+        report.max_staleness, too_old = self._before.totals.max_staleness, 0
+        ended_at: dict[tuple[str, int], int] = {}
+        again: set[tuple[str, int]] = set()
+        steps = read_events(self._log, self._topics.steps, STEPS, self._feed.steps_from or None, skip_deleted=True)
+        async for record, event in steps:
+            if isinstance(event, EpisodeEnded) and event.final:
+                ended_at.setdefault((event.group, event.of.episode), record.offset)
+            elif isinstance(event, StepTaken):
+                if ended_at.get(episode := (event.group, event.of.episode), event.of.attempt) < event.of.attempt:
+                    again.add(episode)
+                if (version := trained_in.get((event.group, event.of))) is not None:
+                    report.max_staleness = max(report.max_staleness, version - event.step.version)
+                    too_old += event.step.version < self._oldest_allowed[version]
+        report.sampled_again = len(again)
+        if again:
+            report.breaches.append(f"{len(again)} finished episodes were sampled again")
+        if too_old:
+            report.breaches.append(f"{too_old} trained steps are older than rollout.max_staleness or a rollback allows")

@@ -9,7 +9,7 @@ from stream_rl.broker.log import Log, Message, Record, read_all
 from stream_rl.data.files import Row
 from stream_rl.data.tasks import encode_task
 from stream_rl.errors import InputError, TaskError
-from stream_rl.insight.queues import read_inbox
+from stream_rl.insight.queues import known_ids
 from stream_rl.stream.events import DEAD_LETTERS, DeadLetter, read_events
 from stream_rl.stream.inbox import Inbox
 from stream_rl.stream.topics import Topics
@@ -33,7 +33,7 @@ class Republished(msgspec.Struct):
 
 
 async def read_dead_letters(log: Log, topics: Topics) -> list[DeadLetter]:
-    return [letter async for _, letter in read_events(log, topics.dead_letters, DEAD_LETTERS)]
+    return [letter async for _, letter in read_events(log, topics.dead_letters, DEAD_LETTERS, skip_deleted=True)]
 
 
 async def with_whole_values(log: Log, topics: Topics, letters: Sequence[DeadLetter]) -> list[DeadLetter]:
@@ -41,7 +41,7 @@ async def with_whole_values(log: Log, topics: Topics, letters: Sequence[DeadLett
     wanted = {(letter.partition, letter.offset): letter for letter in letters if letter.topic == topics.tasks}
     whole = {}
     if wanted:
-        async for records in read_all(log, topics.tasks, dict(sorted(wanted, reverse=True))):
+        async for records in read_all(log, topics.tasks, dict(sorted(wanted, reverse=True)), skip_deleted=True):
             for record in records:
                 if letter := wanted.get((record.partition, record.offset)):
                     whole[letter] = (record.value or b"").decode(errors="backslashreplace")
@@ -63,7 +63,7 @@ def as_mended(rows: Sequence[Row]) -> list[Mended]:
 
 async def republish(log: Log, topics: Topics, letters: Sequence[Mended]) -> Republished:
     """Publish the letters that are tasks now. Doing so again adds nothing."""
-    inbox, result, messages = await read_inbox(log, topics), Republished(), []
+    inbox, result, messages = await known_ids(log, topics), Republished(), []
     for letter in letters:
         try:
             message = _message(letter, topics, inbox)

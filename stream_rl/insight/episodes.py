@@ -123,7 +123,10 @@ class EpisodeReader:
     @classmethod
     @contextlib.asynccontextmanager
     async def open(cls, log: Log, topics: Topics) -> AsyncIterator["EpisodeReader"]:
-        async with log.reader(topics.ready) as ready, log.reader(topics.steps) as steps:
+        async with (
+            log.reader(topics.ready, skip_deleted=True) as ready,
+            log.reader(topics.steps, skip_deleted=True) as steps,
+        ):
             yield cls(log, topics, ready, steps)
 
     async def past(self) -> AsyncIterator[LoggedEpisode]:

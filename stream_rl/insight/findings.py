@@ -1,6 +1,7 @@
 """What goes into a report: a run's metrics rows, and a few episodes picked from all of them."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +13,8 @@ from stream_rl.insight.dead_letters import read_dead_letters
 from stream_rl.insight.episodes import Conversation, EpisodeReader, LoggedEpisode, Newest
 from stream_rl.insight.turns import TurnReader
 from stream_rl.run_folder import RunFolder
-from stream_rl.stream.events import metrics_row
 from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.ledger_events import metrics_row
 from stream_rl.stream.topics import Topics
 
 _PAIRS = 5
@@ -34,7 +35,8 @@ class Findings:
     """Failed tasks and dead letters, by reason."""
 
 
-async def from_log(log: Log, topics: Topics, reader: TurnReader) -> Findings:
+async def from_log(log: Log, topics: Topics, reader: TurnReader, saved_rows: Sequence[dict[str, Any]] = ()) -> Findings:
+    """`saved_rows`, from metrics.jsonl, stand in for the updates whose records have been deleted."""
     ledger = await Ledger.read(log, topics)
     scored = sorted(ledger.validations)
     validations: dict[int, list[LoggedEpisode]] = {version: [] for version in scored[:1] + scored[-1:]}
@@ -57,8 +59,9 @@ async def from_log(log: Log, topics: Topics, reader: TurnReader) -> Findings:
     outcomes = [outcome for update in ledger.updates.values() for outcome in update.outcomes]
     problems = Counter(("failed task", outcome.reason) for outcome in outcomes if outcome.result == "failed")
     problems.update(("dead letter", letter.reason) for letter in await read_dead_letters(log, topics))
+    rows = [*saved_rows, *map(metrics_row, ledger.updates.values()), *map(metrics_row, ledger.validations.values())]
     return Findings(
-        [*map(metrics_row, ledger.updates.values()), *map(metrics_row, ledger.validations.values())],
+        [row for _, row in sorted({(row["update"], row["kind"]): row for row in rows}.items())],
         f"The run ended because {ledger.ended.reason}." if ledger.ended else "The run has not ended.",
         _pairs([readable(logged) for logged in validations.values()]),
         {f"{kind} ({counts[kind]:,} in all)": readable(latest[kind].in_order()) for kind in sorted(latest)},

@@ -41,7 +41,6 @@ async def observe_learner(config: Config, log: KafkaLog, learn: Callable[[], Awa
         async with Pipeline.open(config, log) as pipeline:
             while True:
                 metrics.update(pipeline.ledger, _as_metrics(await pipeline.refresh()))
-                pipeline.ledger.updates.clear()  # they are counted, and a long run has many
                 if pipeline.ledger.opened is not None:
                     metrics.problem = ""
                 if pipeline.ledger.finished(config.train.updates):

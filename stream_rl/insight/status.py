@@ -10,7 +10,7 @@ import msgspec
 from stream_rl.broker.kafka import KafkaLog
 from stream_rl.config import Config
 from stream_rl.insight.queues import Pipeline, Queues, read_inbox
-from stream_rl.stream.events import Round, metrics_row
+from stream_rl.stream.events import Round
 from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.topics import Topics
 
@@ -18,7 +18,6 @@ State = Literal[
     "not started", "waiting for tasks", "no worker", "sampling", "validating", "training", "stalled", "stopped", "ended"
 ]
 Bottleneck = Literal["tasks", "workers", "learner"]
-_RECENT = 5
 _MIN_STALL_SECONDS = 300.0
 _STALL_IN_UPDATES = 5
 _WAITING_SHARE = 0.25
@@ -41,6 +40,7 @@ class Status(msgspec.Struct, frozen=True):
     dead_letters: int
     quiet_seconds: float | None
     """Since the last admission, step or ledger record."""
+    rollbacks: int
 
 
 async def read_status(config: Config, log: KafkaLog, *, stopped: bool) -> Status:
@@ -49,15 +49,16 @@ async def read_status(config: Config, log: KafkaLog, *, stopped: bool) -> Status
     async with Pipeline.open(config, log) as pipeline:
         queues = await pipeline.refresh()
         times = [await pipeline.offsets.last_written(topic) for topic in (topics.ready, topics.steps, topics.weights)]
-    if queues.tasks_waiting and not queues.open and pipeline.ledger.ended is None:
+    if queues.tasks_waiting and not queues.unsampled and pipeline.ledger.ended is None:
         # The state hangs on this count now, so it is worth reading the inbox to leave out the repeats.
-        queues = queues._replace(tasks_waiting=len(await read_inbox(log, topics)) - pipeline.admitted)
+        _, published = await read_inbox(log, topics, pipeline.start)
+        queues = queues._replace(tasks_waiting=max(0, published - pipeline.admitted))
     quiet = min((max(0.0, time.time() - written) for written in times if written is not None), default=None)
     return judge(config, pipeline.ledger, queues, quiet, stopped=stopped)
 
 
 def judge(config: Config, ledger: Ledger, queues: Queues, quiet: float | None, *, stopped: bool) -> Status:
-    rows = [metrics_row(update) for update in ledger.updates.values()][-_RECENT:]
+    rows = ledger.recent
     state, detail, bottleneck = _state(config, ledger, queues)
     idle = idle_share(rows)
     usual = statistics.median(row["seconds"] - row.get("idle_seconds", 0) for row in rows) if rows else 0
@@ -77,7 +78,7 @@ def judge(config: Config, ledger: Ledger, queues: Queues, quiet: float | None, *
         bottleneck=bottleneck,
         version=ledger.latest.number if ledger.latest else None,
         reward=rows[-1]["reward"] if rows else None,
-        pass_at_1=ledger.validations[max(ledger.validations)].metrics["pass_at_1"] if ledger.validations else None,
+        pass_at_1=ledger.last_validation.metrics["pass_at_1"] if ledger.last_validation else None,
         learner_idle_share=idle,
         workers=0 if stopped else queues.workers,
         tasks_waiting=queues.tasks_waiting,
@@ -85,6 +86,7 @@ def judge(config: Config, ledger: Ledger, queues: Queues, quiet: float | None, *
         groups_unsampled=queues.unsampled.total(),
         dead_letters=queues.dead_letters,
         quiet_seconds=quiet,
+        rollbacks=ledger.rollbacks,
     )
 
 
@@ -109,9 +111,9 @@ def _state(config: Config, ledger: Ledger, queues: Queues) -> tuple[State, str, 
             return "validating" if round.validation else "sampling", detail, "workers"
     if queues.open[Round(number)]:
         return "training", f"The learner has all it needs for update {number + 1}.", "learner"
-    if number >= config.train.updates:
+    if number >= config.train.last_version:
         return "training", "The learner is saving the results.", "learner"
     if queues.tasks_waiting >= config.train.groups_per_update or config.data.train:
         return "training", "The learner has yet to admit the next batch.", "learner"
-    have, want = queues.tasks_waiting, config.train.groups_per_update
+    have, want = queues.tasks_waiting + queues.open.total(), config.train.groups_per_update
     return "waiting for tasks", f"{Topics(config.run.name).tasks} has {have} of a batch's {want} tasks.", "tasks"

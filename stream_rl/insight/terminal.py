@@ -28,6 +28,7 @@ def status_text(status: Status) -> Text:
         "queues": f"{status.tasks_waiting} tasks waiting, {status.groups_open} groups open, "
         f"{status.groups_unsampled} of them not sampled yet",
         "dead letters": str(status.dead_letters),
+        "rollbacks": shown(status.rollbacks or None, "d"),
     }
     text = Text.assemble((status.state.capitalize(), "bold"), f". {printable(status.detail)}")
     for name, value in lines.items():

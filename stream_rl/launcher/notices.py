@@ -1,9 +1,10 @@
-"""What a service tells the `train` that started it: its warnings, and the error that it gave up on.
+"""What a service tells the `train` that started it: that it is alive, its warnings, and the error that it gave up on.
 
 They go through a named pipe, one JSON object a line. A name reaches a learner under `accelerate launch`, which an
 inherited descriptor would not, and a pipe still works when the disk is full.
 """
 
+import asyncio
 import contextlib
 import json
 import logging
@@ -11,9 +12,10 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 _VARIABLE = "_STREAM_RL_NOTICES"
+_BEAT_EVERY = 2.0
 
 
 class Notice(NamedTuple):
@@ -28,6 +30,13 @@ def send(notice: Notice) -> None:
         with contextlib.suppress(OSError), open(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "wb") as file:
             os.set_blocking(file.fileno(), True)  # only the opening must not wait
             file.write(json.dumps(notice._asdict()).encode() + b"\n")
+
+
+async def beat() -> NoReturn:
+    """Send an empty notice now and then, from the service's event loop. When they stop, the service is frozen."""
+    while True:
+        send(Notice(""))
+        await asyncio.sleep(_BEAT_EVERY)
 
 
 class WarningSender(logging.Handler):

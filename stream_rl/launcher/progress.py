@@ -2,19 +2,20 @@
 
 import asyncio
 import contextlib
+import os
 import shlex
 import statistics
+from collections import deque
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NoReturn
 
-import msgspec
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
 from stream_rl.config import Config
 from stream_rl.escaping import one_line, printable
-from stream_rl.run_folder import RunFolder
+from stream_rl.run_folder import RunFolder, rows_in
 from stream_rl.stream.topics import Topics
 
 
@@ -36,13 +37,14 @@ class ProgressView:
             disable=not console.is_terminal,
         )
         self._task = self._bar.add_task("starting", total=config.train.updates)
-        self._rows: list[dict[str, Any]] = []
-        self._metrics_size = 0
+        self._position = (0, 0)
+        """The inode of metrics.jsonl, which the learner replaces at each start, and how far it has been read."""
+        self._shown: dict[str, int] = {}
+        """For each kind of row, the last version that was shown."""
+        self._seconds: deque[float] = deque(maxlen=5)
+        self.useful_updates = 0
+        """How many updates it has shown in which not every task failed."""
         self._first_to_warn: dict[str, str] = {}
-
-    @property
-    def updates(self) -> int:
-        return int(self._rows[-1]["update"]) if self._rows else 0
 
     def say(self, text: str, style: str = "") -> None:
         self._console.print(printable(text), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -65,7 +67,7 @@ class ProgressView:
     @contextlib.contextmanager
     def showing(self) -> Iterator[None]:
         self._folder.status.unlink(missing_ok=True)
-        self._rows = self._folder.read_metrics()
+        self._new_rows()
         with contextlib.nullcontext() if self._bar.disable else self._bar:
             try:
                 yield
@@ -78,25 +80,41 @@ class ProgressView:
             await asyncio.sleep(0.25)
 
     def _refresh(self) -> None:
-        size = self._folder.metrics.stat().st_size if self._folder.metrics.exists() else 0
-        if size != self._metrics_size:
-            rows, shown = self._folder.read_metrics(), {msgspec.json.encode(row) for row in self._rows}
-            self._rows, self._metrics_size = rows, size
-            for row in rows:
-                if msgspec.json.encode(row) not in shown:
-                    self.say(self._line(row), "bold" if row["kind"] == "val" else "")
+        for row in self._new_rows():
+            self.say(self._line(row), "" if row["kind"] == "train" else "bold")
         status = self._folder.status.read_text().strip() if self._folder.status.exists() else "loading the model"
-        self._bar.update(self._task, completed=self.updates, description=status)
+        self._bar.update(self._task, completed=self._shown.get("train", 0), description=status)
+
+    def _new_rows(self) -> list[dict[str, Any]]:
+        if not self._folder.metrics.exists():
+            return []
+        with self._folder.metrics.open("rb") as file:
+            inode, (known, offset) = (stat := os.fstat(file.fileno())).st_ino, self._position
+            file.seek(offset := offset if inode == known and offset <= stat.st_size else 0)
+            complete, newline, _ = file.read().rpartition(b"\n")
+        self._position, rows = (inode, offset + len(complete + newline)), rows_in(complete + newline)
+        if offset == 0:  # a run whose log was in memory goes back to its checkpoint
+            newest = max((row["update"] for row in rows), default=-1)
+            self._shown = {kind: min(version, newest) for kind, version in self._shown.items()}
+        rows = [row for row in rows if row["update"] > self._shown.get(row["kind"], -1)]
+        self._shown |= {row["kind"]: row["update"] for row in rows}
+        return rows
 
     def _line(self, row: dict[str, Any]) -> str:
         update, updates = row["update"], self._config.train.updates
         if row["kind"] == "val":
             return f"validation at update {update}: pass@1 {row['pass_at_1']:.1%} on {row['tasks']} tasks"
-        recent = [r["seconds"] for r in self._rows if r["kind"] == "train" and update - 5 < r["update"] <= update]
-        left = timedelta(seconds=round((updates - update) * statistics.median(recent)))
+        if row["kind"] == "rollback":
+            return f"version {update} has the weights of version {row['to']}"
+        self._seconds.append(row["seconds"])
+        self.useful_updates += bool(row["trained"] or row["no_signal"])
+        place, left = f"{update}", ""
+        if updates is not None:
+            place = f"{update:>{len(str(updates))}}/{updates}"
+            left = f"  {timedelta(seconds=round((updates - update) * statistics.median(self._seconds)))} left"
         reward = "  n/a" if row["reward"] is None else f"{row['reward']:.3f}"
         note = "" if row["trained"] else "  (no signal)" if row["no_signal"] else "  (all tasks failed)"
         return (
-            f"update {update:>{len(str(updates))}}/{updates}  reward {reward}  staleness {row['staleness']}  "
-            f"{row['tokens_per_second']:5.0f} tokens/s  {left} left{note}"
+            f"update {place}  reward {reward}  staleness {row['staleness']}  "
+            f"{row['tokens_per_second']:5.0f} tokens/s{left}{note}"
         )

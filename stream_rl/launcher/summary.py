@@ -26,13 +26,16 @@ class Summary(msgspec.Struct):
 def summarize(folder: RunFolder) -> Summary:
     rows = folder.read_metrics()
     updates, scores = ([row for row in rows if row["kind"] == kind] for kind in ("train", "val"))
+    final = scores[-1]["pass_at_1"] if scores else None
+    if rows and rows[-1]["kind"] == "rollback":  # the model is then that of an earlier version
+        final = next((row["pass_at_1"] for row in scores if row["update"] == rows[-1]["to"]), None)
     return Summary(
         str(folder.path),
         str(folder.model),
         updates[-1]["update"] if updates else 0,
         updates[-1]["reward"] if updates else None,
         scores[0]["pass_at_1"] if scores else None,
-        scores[-1]["pass_at_1"] if scores else None,
+        final,
     )
 
 

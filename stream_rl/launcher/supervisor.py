@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import errno
+import math
 import os
+import time
 
 from stream_rl.broker.embedded.server import EmbeddedBroker
-from stream_rl.broker.log import Log
+from stream_rl.broker.log import Log, OutageError
 from stream_rl.broker.opening import own_log
 from stream_rl.concurrency import in_thread, run_all, run_beside
 from stream_rl.config import Config
@@ -19,14 +21,16 @@ from stream_rl.launcher.progress import ProgressView
 from stream_rl.launcher.resources import available_cores, divide_cores, thread_environment, visible_gpus
 from stream_rl.launcher.restarts import Deaths, disk_full
 from stream_rl.model.hub import fetch_model
-from stream_rl.processes import Child
+from stream_rl.processes import GRACE, Child
 from stream_rl.rollout.blueprint import Blueprint
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.topic_checks import warn_of_weak_topics
 from stream_rl.stream.topics import Topics, ensure_topics
 from stream_rl.telemetry.trackers import require_trackers
 
 _WORKER_EXIT_DEADLINE = 15.0
+_FROZEN_AFTER = 20.0
 
 
 async def train(config: Config, view: ProgressView) -> None:
@@ -64,11 +68,12 @@ async def _train_in(folder: RunFolder, config: Config, services: list[Service], 
         for line in changed:
             view.say(f"Changed: {line}", "yellow")
         folder.save_config()
+        await warn_of_weak_topics(log, config)
         view.introduce(log.address, ledger.latest.number if ledger.latest else None)
         with view.showing():
             in_memory = log.address == "memory"
             running = _in_this_process(config, log) if in_memory else _supervise(folder, services, broker, view)
-            await run_beside(running, view.follow())
+            await run_beside(running, view.follow(), _watch_broker(log, view))
 
 
 class _Supervised:
@@ -84,13 +89,49 @@ class _Supervised:
     def start(self) -> None:
         name, command, env, log = self._service
         self.process = Child(name, command, log, env | self._mailbox.environment)
+        self._pulse = _Pulse(f"{name} (process {self.process.pid})", self._view)
 
     def read_notices(self) -> None:
         for notice in self._mailbox.take():
-            if notice.exit_status is None:
-                self._view.relay(self._service.name, notice.text)
-            else:
+            self._pulse.beat()
+            if notice.exit_status is not None:
                 self.error = self.error or notice
+            elif notice.text:
+                self._view.relay(self._service.name, notice.text)
+        self._pulse.check()
+
+
+class _Pulse:
+    """Says when a process that has shown signs of life stops doing so, and when it goes on."""
+
+    def __init__(self, name: str, view: ProgressView) -> None:
+        self._name = name
+        self._view = view
+        self._last = math.inf
+        self._is_frozen = False
+
+    def beat(self) -> None:
+        if self._is_frozen:
+            self._view.say(f"The {self._name} responds again.", "yellow")
+        self._last, self._is_frozen = time.monotonic(), False
+
+    def check(self) -> None:
+        if not self._is_frozen and time.monotonic() - self._last > _FROZEN_AFTER:
+            self._is_frozen = True
+            self._view.say(
+                f"The {self._name} has not responded for {_FROZEN_AFTER:g} s. It is frozen or stuck.", "yellow"
+            )
+
+
+async def _watch_broker(log: Log, view: ProgressView) -> None:
+    pulse = _Pulse("broker", view)
+    pulse.beat()
+    while True:
+        with contextlib.suppress(TimeoutError, OutageError):
+            await asyncio.wait_for(log.partition_counts(), _FROZEN_AFTER / 2)
+            pulse.beat()
+        pulse.check()
+        await asyncio.sleep(_FROZEN_AFTER / 4)
 
 
 async def _supervise(folder: RunFolder, plan: list[Service], broker: EmbeddedBroker, view: ProgressView) -> None:
@@ -98,7 +139,7 @@ async def _supervise(folder: RunFolder, plan: list[Service], broker: EmbeddedBro
     deaths, services = Deaths(folder.path), list[_Supervised]()
 
     def note(dead: Child, error: Notice | None = None) -> None:
-        view.say(f"The {dead.name} {deaths.record(dead, view.updates, error)}. Starting it again.", "yellow")
+        view.say(f"The {dead.name} {deaths.record(dead, view.useful_updates, error)}. Starting it again.", "yellow")
 
     with contextlib.ExitStack() as mailboxes:
         try:
@@ -118,7 +159,10 @@ async def _supervise(folder: RunFolder, plan: list[Service], broker: EmbeddedBro
                 await asyncio.sleep(0.1)
             await run_all([service.process.wait(_WORKER_EXIT_DEADLINE) for service in services])
         finally:
-            await asyncio.gather(*(service.process.stop() for service in services))
+            learner, workers = services[:1], services[1:]
+            if learner and learner[0].process.exit_status is None:
+                view.say(f"Stopping. The learner has up to {GRACE:g} s to save a checkpoint; Ctrl-C stops it at once.")
+            await asyncio.gather(*(s.process.stop(GRACE + 3) for s in learner), *(s.process.stop() for s in workers))
             for service in services:
                 service.read_notices()
 

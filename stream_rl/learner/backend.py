@@ -3,20 +3,24 @@
 import contextlib
 import functools
 import gc
+import logging
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from stream_rl.concurrency import CallThread, in_thread
 from stream_rl.config import Config
 from stream_rl.cpu.allocator import return_freed_memory
+from stream_rl.errors import StreamRLError
 from stream_rl.learner.assembler import AssembledGroup
+from stream_rl.learner.screening import MemoryLimit, length_of, screen
 from stream_rl.model import lora
 from stream_rl.model.hub import fetch_model
 from stream_rl.model.loading import load_model
-from stream_rl.run_folder import RunFolder
-from stream_rl.stream.events import Probe, Version
+from stream_rl.retrying import Reminder, retry
+from stream_rl.run_folder import RollbackRequest, RunFolder
+from stream_rl.stream.ledger_events import Probe, Version
 from stream_rl.update.checkpoints import Checkpoints
 from stream_rl.update.export import write_model
 from stream_rl.update.hyperparameters import Hyperparameters
@@ -25,7 +29,10 @@ from stream_rl.update.updater import Updater, UpdateResult
 from stream_rl.weights.probe import make_probe
 from stream_rl.weights.publisher import Publisher
 from stream_rl.weights.snapshot import Snapshot
-from stream_rl.weights.store import WeightStore
+from stream_rl.weights.store import StoreError, WeightStore
+
+T = TypeVar("T")
+logger = logging.getLogger(__name__)
 
 
 class Draft(NamedTuple):
@@ -53,6 +60,9 @@ class Backend:
         self._version: int | None = None
         """The version of the weights in memory."""
         self._saved: int | None = None
+        self._memory = MemoryLimit(self._folder.path / "memory-limit.json", config.learner.max_tokens_per_row)
+        self.pinned: set[int] = set()
+        """Checkpoints to keep besides the last two and the best."""
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -85,16 +95,46 @@ class Backend:
 
         return await self._thread.call(restore)
 
-    async def update(self, batch: Sequence[AssembledGroup], hyper: Hyperparameters, threads: int = 0) -> UpdateResult:
+    async def roll_back(self, to: int, number: int) -> None:
+        """Take the weights and optimiser state of version `to` as those of version `number`."""
+
+        def roll_back() -> None:
+            if to:
+                self._checkpoints.verified(to)  # before anything is given up
+            self._start_over()
+            if to and self._checkpoints.restore(self._updater.state, to) != to:
+                raise StreamRLError(f"The checkpoint of version {to} changed while it was being loaded.")
+            self._version, self._saved = number, None
+
+        await self._thread.call(roll_back)
+
+    def rollback_request(self) -> RollbackRequest | None:
+        return self._folder.pending_rollback()
+
+    def close_rollback_request(self, request: RollbackRequest) -> None:
+        self._folder.close_rollback(request)
+
+    def screen(self, batch: Sequence[AssembledGroup]) -> None:
+        """Set aside the episodes that cannot be trained on."""
+        model, rollout = self._updater.model, self._config.rollout
+        allowed = max(rollout.max_prompt_length + rollout.max_response_length, self._config.learner.max_tokens_per_row)
+        screen(batch, model.vocabulary, allowed, "the config allows")
+        if limit := self._memory.limit_for(_longest_in(batch)):
+            screen(batch, model.vocabulary, limit, "the learner died twice on such a length, so it takes at most")
+
+    async def update(
+        self, batch: Sequence[AssembledGroup], hyper: Hyperparameters, number: int, threads: int = 0
+    ) -> UpdateResult:
         """An update that is done again takes the `threads` it first had, to give the same bits."""
         groups = [[episode for _, episode in assembled.graded] for assembled in batch]
-        temperature, number = batch[0].group.sampling.temperature, batch[0].group.round.version + 1
+        temperature, longest = batch[0].group.sampling.temperature, _longest_in(batch)
 
         def update() -> UpdateResult:
             self._version, usual = number, torch.get_num_threads()
             torch.set_num_threads(threads or usual)
             try:
-                return self._updater.update(groups, temperature, hyper, number)
+                with self._memory.risking(longest):
+                    return self._updater.update(groups, temperature, hyper, number)
             finally:
                 torch.set_num_threads(usual)
 
@@ -111,20 +151,38 @@ class Backend:
         if draft.snapshot is None:
             return Version(draft.number, None, draft.probe)
         arguments = draft.snapshot, self._weights_file, self._companions, draft.number
-        return Version(draft.number, await self._store_thread.call(self._publisher.publish, *arguments), draft.probe)
+        return Version(draft.number, await self._with_store(self._publisher.publish, *arguments), draft.probe)
 
     async def prune(self, committed: Version) -> None:
-        await self._store_thread.call(self._publisher.prune, committed.number, committed.files)
+        await self._with_store(self._publisher.prune, committed.number, committed.files)
 
-    async def checkpoint(self, number: int) -> None:
-        if self._saved != number:
-            await self._thread.call(self._checkpoints.save, self._updater.state, number, self._companions)
-            self._saved = number
-            await self._thread.call(return_freed_memory)
+    async def is_in_store(self, version: Version) -> bool:
+        return version.files is None or await self._with_store(self._store.holds, version.files)
+
+    async def checkpoint(self, number: int) -> int:
+        """Return the version that a restart would begin at if this checkpoint were damaged."""
+
+        def save() -> int:
+            if self._saved != number:
+                assert self._version == number
+                keep = {*self.pinned, self._folder.best_version() or 0}
+                self._checkpoints.save(self._updater.state, number, self._companions, keep)
+                self._saved = number
+                return_freed_memory()
+            return max((version for version in self._checkpoints.versions() if version < number), default=0)
+
+        return await self._thread.call(save)
 
     async def save_model(self, number: int) -> None:
         await self.checkpoint(number)
         await in_thread(lambda: write_model(self._config, self._checkpoints.verified(number), self._folder.model))
+
+    async def _with_store(self, call: Callable[..., T], *arguments: Any) -> T:
+        """A store that worked at start-up will probably work again, so its failures are waited out."""
+        waiting = Reminder(logger, "Waiting for the weight store. %s.")
+        return await retry(
+            lambda: self._store_thread.call(call, *arguments), StoreError, longest_wait=10, on_failure=waiting
+        )
 
     def _start_over(self) -> None:
         if self._version is not None:
@@ -147,6 +205,10 @@ def follow(config: Config) -> None:
     ranks = Ranks(config.model)
     Updater.follow(_loader(config), config, ranks)
     ranks.leave()
+
+
+def _longest_in(batch: Sequence[AssembledGroup]) -> int:
+    return max((length_of(episode) for assembled in batch for _, episode in assembled.graded), default=0)
 
 
 def _loader(config: Config) -> Callable[[], Any]:

@@ -1,133 +1,226 @@
 """The learner's side of the log: tasks go out through the scheduler, and batches come in through the assembler.
 
-Those two are state machines that do no I/O. The feed does all of it for them, and can rebuild both from the log.
+The scheduler, the assembler and the batcher are state machines that do no I/O. The feed does all of it for them. It
+can describe their state for a snapshot, and rebuild it from a snapshot and the records after that.
 """
 
 import asyncio
+import contextlib
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import NoReturn
 
-from stream_rl.broker.log import Log, Message, Reader, Record, Writer
+from stream_rl.broker.log import Log, Message, OutageError, Reader, Record, Writer
 from stream_rl.concurrency import run_all
 from stream_rl.config import Config
 from stream_rl.errors import TaskError
-from stream_rl.escaping import one_line
 from stream_rl.learner.assembler import AssembledGroup, Assembler
+from stream_rl.learner.batcher import Batcher
+from stream_rl.learner.data_set import DataSet
+from stream_rl.learner.dead_letters import DeadLetterWriter
 from stream_rl.learner.scheduler import Placement, Scheduler
-from stream_rl.stream.events import DEAD_LETTERS, READY, STEPS, DeadLetter, Round, read_events
+from stream_rl.stream.events import READY, STEPS, Position, read_events
 from stream_rl.stream.inbox import Task
-from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.ledger import Ledger, settled_groups
+from stream_rl.stream.ledger_events import FeedState
 from stream_rl.stream.topics import Topics
 
 _TICK = 0.1
 _STEPS_INTERVAL = 0.03
 """A fetch costs both ends as much as dozens of records do, so steps are left to gather for this long."""
-_WARNINGS_PER_POLL = 10
 logger = logging.getLogger(__name__)
 
 
 class Feed:
-    def __init__(self, config: Config, log: Log, writer: Writer, ledger: Ledger, partitions: dict[str, int]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        log: Log,
+        writer: Writer,
+        ledger: Ledger,
+        partitions: dict[str, int],
+        tasks: Sequence[bytes],
+    ) -> None:
+        """`tasks` are those of `data.train`."""
+        self._config = config
         self._log = log
         self._writer = writer
         self._ledger = ledger
         self._topics = topics = Topics(config.run.name)
-        self._scheduler = Scheduler(config, partitions[topics.ready], ledger.first_version)
-        self._assembler = Assembler()
-        self._inbox_partitions = partitions[topics.tasks]
-        self._steps_offsets = dict.fromkeys(range(partitions[topics.steps]), 0)
-        self._buried: dict[tuple[str, int], int] = {}
-        """For each topic and partition, the last offset that an earlier learner made a dead letter."""
         self._now = asyncio.get_running_loop().time
-        self._group_completed = asyncio.Event()
+        self._state = state = ledger.snapshot.feed if ledger.snapshot else FeedState()
+        self._scheduler = Scheduler(config, partitions[topics.ready], state, self._now())
+        self._assembler = Assembler()
+        self.batcher = Batcher(config, self._now())
+        self.validating: list[AssembledGroup] = []
+        """The groups of the validation that is under way, until the ledger has its score."""
+        self._data_set = DataSet(tasks, config.run.seed, state.data_set)
+        self._dead_letters = DeadLetterWriter(writer, topics.dead_letters, state)
+        self._inbox_partitions = partitions[topics.tasks]
+        self._ready_ends = dict.fromkeys(range(partitions[topics.ready]), 0) | state.ready_until
+        self._steps_offsets = dict.fromkeys(range(partitions[topics.steps]), 0) | state.steps_from
+        self._admitting = asyncio.Lock()
+        self._changed = asyncio.Event()
+        self._has_seen_a_repeat = False
 
-    async def restore(self) -> None:
-        """Rebuild the state from the log."""
-        needed: dict[int, int] = {}
-        async for record, group in read_events(self._log, self._topics.ready, READY):
-            in_flight = self._ledger.awaits(group.round)
-            self._scheduler.restore(Placement(record.partition, group), in_flight=in_flight)
-            self._steps_offsets[record.partition] = group.steps_offset
-            if in_flight:
-                self._assembler.expect(group)
-                needed.setdefault(record.partition, group.steps_offset)
-        self._steps_offsets |= needed
-        async for _, letter in read_events(self._log, self._topics.dead_letters, DEAD_LETTERS):
-            self._buried[letter.topic, letter.partition] = letter.offset
+    async def restore(self) -> bool:
+        """Rebuild the state from the log. Return False if steps that an open group needs have been deleted."""
+        state, settled = self._state, await settled_groups(self._log, self._ledger)
+        missing, needed, admitted = set(state.open), dict[int, int](), []
+        start = self._ready_ends | state.ready_from
+        async for record, group in read_events(self._log, self._topics.ready, READY, start, skip_deleted=True):
+            is_new = record.offset >= state.ready_until.get(record.partition, 0)
+            is_open = (is_new or group.id in missing) and group.id not in settled and self._ledger.may_await(group)
+            missing.discard(group.id)
+            self._scheduler.restore(Placement(record.partition, group), in_flight=is_open)
+            self._ready_ends[record.partition] = max(self._ready_ends[record.partition], record.offset + 1)
+            self._steps_offsets[record.partition] = max(self._steps_offsets[record.partition], group.steps_offset)
+            if is_new and group.origin is not None:
+                admitted.append((group.round.version, group.slot, self._scheduler.inbox.entry_of(group)))
+                self._data_set.admitted(group.task_id)
+            if is_open:
+                self._expect(Placement(record.partition, group)).position = Position(record.partition, record.offset)
+                needed[record.partition] = min(group.steps_offset, needed.get(record.partition, group.steps_offset))
+        self._scheduler.inbox.remember(entry for *_, entry in sorted(admitted))
+        self.validating.sort(key=lambda assembled: assembled.group.slot)
+        if lost := missing - settled:
+            logger.warning("%d admitted tasks were deleted from %s, and are lost.", len(lost), self._topics.ready)
+        await self._dead_letters.restore(self._log)
+        first = {number: held.start for number, held in (await self._log.held_offsets(self._topics.steps)).items()}
+        self._steps_offsets = {p: max(first[p], at) for p, at in (self._steps_offsets | needed).items()}
+        return all(first[partition] <= offset for partition, offset in needed.items())
 
-    async def follow(self, dataset: Iterator[tuple[bytes, bytes]]) -> None:
-        """Keep reading `tasks` and `steps`, also while the learner trains. `dataset` gives keys and tasks."""
-        await run_all([self._follow_inbox(dataset), self._follow_steps()])
+    @contextlib.asynccontextmanager
+    async def standing_still(self) -> AsyncIterator[FeedState]:
+        """The state for a snapshot. Nothing is admitted until the block ends."""
+        async with self._admitting:
+            ready, steps, letters = dict(self._ready_ends), dict(self._steps_offsets), self._dead_letters
+            for assembled in (still_open := [*self.batcher.open, *self.validating]):
+                if (at := assembled.position) is None:
+                    raise OutageError("An admission was not written.")
+                ready[at.partition] = min(ready[at.partition], at.offset)
+                steps[at.partition] = min(steps[at.partition], assembled.group.steps_offset)
+            yield FeedState(
+                open=[assembled.group.id for assembled in still_open],
+                ready_from=ready,
+                ready_until=dict(self._ready_ends),
+                steps_from=steps,
+                inbox_from=dict(self._scheduler.inbox_offsets),
+                next_place=self._scheduler.next_place,
+                recent_ids=self._scheduler.inbox.pack(leaving_out=self._scheduler.queued),
+                data_set=self._data_set.progress,
+                dead_letters=letters.count,
+                dead_letters_from=dict(letters.offsets),
+                newest_dead_letters=[(*place, offset) for place, offset in letters.newest.items()],
+            )
 
-    async def take(self, round: Round) -> list[AssembledGroup]:
-        while (groups := self._assembler.take(round)) is None:
-            self._group_completed.clear()
-            await self._group_completed.wait()
-        return groups
+    async def follow(self) -> None:
+        """Keep reading `tasks` and `steps`, also while the learner trains."""
+        await run_all([self._follow_inbox(), self._follow_steps()])
 
-    def progress(self, round: Round) -> str:
-        """What the learner is held up by while it wants this round."""
-        groups = self._assembler.groups(round)
-        if not groups and round.validation:
-            return "saving"
-        if not groups:
-            queued = f" ({self._scheduler.queued} so far)" if self._scheduler.queued else ""
-            return f"waiting for tasks on {self._topics.tasks}{queued}"
-        if not any(group.started and not group.complete for group in groups):
-            return "waiting for a worker"
-        done = sum(group.complete for group in groups)
-        return f"{'validating' if round.validation else 'sampling'}: {done} of {len(groups)} groups done"
+    async def take_batch(self, version: int, timeout: float) -> list[AssembledGroup] | None:
+        """The batch for the update from this version, or None if there is none within the time."""
+        give_up_at = self._now() + timeout
+        while True:
+            dry = self._scheduler.is_dry(now := self._now()) and not self._data_set.tasks
+            if (batch := self.batcher.take(version, now, no_more_tasks=dry)) or now >= give_up_at:
+                return batch
+            await self._next_change()
 
-    def is_admitted(self, round: Round) -> bool:
-        return bool(self._assembler.groups(round))
+    async def finish_validation(self) -> list[AssembledGroup]:
+        while not all(assembled.complete for assembled in self.validating):
+            await self._next_change()
+        return self.validating
+
+    @property
+    def tasks_waiting(self) -> int:
+        return self._scheduler.queued
 
     async def admit(self) -> None:
-        """Admit every batch that the ledger's version allows."""
-        while batch := self._scheduler.admit(self._ledger.version.number, self._now(), self._steps_offsets):
-            await self._send(batch)
+        """Admit as many tasks as there is room for at the ledger's version."""
+        async with self._admitting:
+            self.batcher.committed(version := self._ledger.version.number)
+            room = self.batcher.room(version, self._now())
+            await self._send(self._scheduler.admit(room, version, self._steps_offsets))
 
     async def admit_validation(self, version: int, tasks: Sequence[bytes]) -> None:
         held_out = [Task(f"val-{index}", task, None) for index, task in enumerate(tasks)]
-        await self._send(self._scheduler.admit_validation(version, held_out, self._steps_offsets))
+        async with self._admitting:
+            await self._send(self._scheduler.admit_validation(version, held_out, self._steps_offsets))
+
+    def readmissions(self, version: int) -> list[Message]:
+        """The open groups' tasks as new groups at this version. The feed is out of date once they are written."""
+        tasks = [Task(one.group.task_id, one.group.task, one.group.origin) for one in self.batcher.open]
+        return self._messages(self._scheduler.admit_tasks(tasks, version, self._steps_offsets))
+
+    def _expect(self, placement: Placement) -> AssembledGroup:
+        assembled = self._assembler.expect(placement.group)
+        (self.validating.append if placement.group.round.validation else self.batcher.add)(assembled)
+        return assembled
+
+    def _messages(self, placements: list[Placement]) -> list[Message]:
+        return [Message(self._topics.ready, READY.encode(g), g.id.encode(), partition) for partition, g in placements]
 
     async def _send(self, placements: list[Placement]) -> None:
-        for _, group in placements:
-            self._assembler.expect(group)
-        await self._writer.write(
-            [Message(self._topics.ready, READY.encode(g), g.id.encode(), partition) for partition, g in placements]
-        )
+        if not placements:
+            return
+        expected = [self._expect(placement) for placement in placements]
+        offsets = await self._writer.write(self._messages(placements))
+        for (partition, group), assembled, offset in zip(placements, expected, offsets, strict=True):
+            assembled.position, self._ready_ends[partition] = Position(partition, offset), offset + 1
+            self._data_set.admitted(group.task_id)
 
-    async def _follow_inbox(self, dataset: Iterator[tuple[bytes, bytes]]) -> NoReturn:
+    async def _next_change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
+
+    async def _follow_inbox(self) -> NoReturn:
         """The data set goes into the inbox only as needed, so other tasks and a changed data.train get their turn."""
         topic, scheduler = self._topics.tasks, self._scheduler
-        unseen = (Message(topic, task, key) for key, task in dataset if key.decode() not in scheduler.inbox)
+        forgotten = 0 if self._state.data_set else self._ledger.first_version * self._config.train.groups_per_update
+        remaining = self._data_set.remaining(skip=forgotten)
+        unseen = (Message(topic, task, key) for key, task in remaining if key.decode() not in scheduler.inbox)
         start = dict.fromkeys(range(self._inbox_partitions), 0) | scheduler.inbox_offsets
-        async with self._log.reader(topic, start) as reader, self._log.writer() as producer:
+        if expired := sum(max(0, held.start - start[p]) for p, held in (await self._log.held_offsets(topic)).items()):
+            logger.warning("Up to %d records were deleted from %s before they were admitted.", expired, topic)
+        async with self._log.reader(topic, start, skip_deleted=True) as reader, self._log.writer() as producer:
             await self._read_inbox(reader)
             while True:
-                if messages := list(itertools.islice(unseen, scheduler.shortfall(self._ledger.version.number))):
+                if messages := list(itertools.islice(unseen, self._shortfall())):
                     await producer.write(messages)
                     await self._read_inbox(reader)
                 await self.admit()
+                self._changed.set()  # time has passed, which may close a short batch
                 if scheduler.has_room:
                     await self._offer(await reader.poll(_TICK))
                 else:
                     await asyncio.sleep(_TICK)
 
+    def _shortfall(self) -> int:
+        """How many more tasks it takes to fill the present room, and that which the next update will make."""
+        version = self._ledger.version.number
+        wanted = self.batcher.room(version, self._now()) + self._config.train.groups_per_update
+        return int(max(0, min(wanted, self.batcher.room_in_the_run(version)) - self._scheduler.queued))
+
     async def _read_inbox(self, reader: Reader) -> None:
         """Up to its present end, or until the scheduler has all it can use."""
         async for records in reader.drain():
             await self._offer(records)
-            if not self._scheduler.has_room and not self._scheduler.shortfall(self._ledger.version.number):
+            if not self._scheduler.has_room and not self._shortfall():
                 return
 
     async def _offer(self, records: list[Record]) -> None:
         refused = []
         for record in records:
             try:
-                self._scheduler.offer(record, self._now())
+                if not self._scheduler.offer(record, self._now()) and not self._has_seen_a_repeat:
+                    self._has_seen_a_repeat = True
+                    logger.warning(
+                        "Record %d:%d of %s repeats the key of an earlier task, so it is passed over, as all repeats "
+                        "are. `stream-rl retry` publishes failed tasks again.",
+                        *(record.partition, record.offset, self._topics.tasks),
+                    )
             except TaskError as error:
                 refused.append((record, str(error)))
         await self._bury(self._topics.tasks, refused)
@@ -143,28 +236,14 @@ class Feed:
                     except ValueError as error:
                         refused.append((record, str(error)))
                         continue
-                    if self._assembler.add(event):
+                    if completed := self._assembler.add(event):
                         self._scheduler.finished(record.partition)
-                        self._group_completed.set()
+                        self.batcher.completed(completed)
+                        self._changed.set()
                 await self._bury(self._topics.steps, refused)
                 await asyncio.sleep(next_poll - self._now())
 
     async def _bury(self, topic: str, refused: list[tuple[Record, str]]) -> None:
-        """Write dead letters, but not those that an earlier learner wrote."""
-        letters = [
-            DeadLetter.of(topic, record, reason)
-            for record, reason in refused
-            if record.offset > self._buried.get((topic, record.partition), -1)
-        ]
-        if letters:
-            await self._writer.write([Message(self._topics.dead_letters, DEAD_LETTERS.encode(one)) for one in letters])
-        for letter in letters[:_WARNINGS_PER_POLL]:
-            logger.warning(
-                "Record %d:%d of %s is a dead letter: %s.",
-                letter.partition,
-                letter.offset,
-                topic,
-                one_line(letter.reason),
-            )
-        if len(letters) > _WARNINGS_PER_POLL:
-            logger.warning("%d more are in %s.", len(letters) - _WARNINGS_PER_POLL, self._topics.dead_letters)
+        if refused:
+            async with self._admitting:  # a snapshot counts the dead letters
+                await self._dead_letters.write(topic, refused)

@@ -4,12 +4,12 @@ import contextlib
 from collections import defaultdict
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
-from typing import TypeGuard
 
-from stream_rl.broker.log import Log
-from stream_rl.errors import StreamRLError
+from stream_rl.broker.log import Log, RecordsGoneError
 from stream_rl.learner.assembler import AssembledGroup, Assembler
-from stream_rl.stream.events import LEDGER, READY, STEPS, Group, Round, Updated, read_events
+from stream_rl.stream.events import READY, STEPS, read_events
+from stream_rl.stream.ledger_events import LEDGER, RolledBack, Updated
+from stream_rl.stream.snapshots import newest_snapshot
 from stream_rl.stream.topics import Topics
 
 _WINDOW = 8
@@ -18,7 +18,7 @@ _WINDOW = 8
 
 @dataclass
 class _Window:
-    """Where some consecutive batches start in each partition."""
+    """Where the groups of some consecutive batches start in each partition."""
 
     groups: int = 0
     ready: dict[int, int] = field(default_factory=dict)
@@ -27,45 +27,51 @@ class _Window:
 
 async def logged_batches(
     log: Log, topics: Topics, versions: range
-) -> AsyncGenerator[tuple[Updated, list[AssembledGroup]], None]:
-    """The update that made each of these versions, with its batch."""
+) -> AsyncGenerator[tuple[Updated | RolledBack, list[AssembledGroup]], None]:
+    """The event that made each of these versions. An update comes with the groups and episodes that it names."""
     if not versions:
         return
-
-    def window_of(group: Group) -> int | None:
-        version = group.round.version + 1
-        return (version - versions.start) // _WINDOW if version in versions and not group.round.validation else None
-
+    snapshot = await newest_snapshot(log, topics.weights, at_most=versions.start - 1)
+    ledger = read_events(log, topics.weights, LEDGER, {0: snapshot.ledger_from if snapshot else 0}, skip_deleted=True)
+    events = [e async for _, e in ledger if isinstance(e, Updated | RolledBack) and e.version.number in versions]
+    if missing := set(versions) - {event.version.number for event in events}:
+        raise RecordsGoneError(f"The log no longer holds update {min(missing)}.")
+    window_of = {
+        outcome.group: index // _WINDOW
+        for index, event in enumerate(events)
+        for outcome in (event.outcomes if isinstance(event, Updated) else ())
+    }
     windows: defaultdict[int, _Window] = defaultdict(_Window)
-    async for record, group in read_events(log, topics.ready, READY):
-        if (index := window_of(group)) is not None:
-            windows[index].groups += 1
-            windows[index].ready.setdefault(record.partition, record.offset)
-            windows[index].steps.setdefault(record.partition, group.steps_offset)
+    ready_from = snapshot.feed.ready_from if snapshot else None
+    async for record, group in read_events(log, topics.ready, READY, ready_from, skip_deleted=True):
+        if group.id in window_of:
+            window, partition = windows[window_of[group.id]], record.partition
+            window.groups += 1
+            window.ready.setdefault(partition, record.offset)
+            window.steps[partition] = min(group.steps_offset, window.steps.get(partition, group.steps_offset))
 
-    async def assemble(index: int) -> Assembler:
-        assembler, unread = Assembler(), windows[index].groups
-        async with contextlib.aclosing(read_events(log, topics.ready, READY, windows[index].ready)) as groups:
-            while unread and (found := await anext(groups, None)):
-                if window_of(found[1]) == index:
-                    assembler.expect(found[1])
-                    unread -= 1
-        incomplete = windows[index].groups
-        async with contextlib.aclosing(read_events(log, topics.steps, STEPS, windows[index].steps)) as events:
-            while incomplete and (step := await anext(events, None)):
-                incomplete -= assembler.add(step[1])
-        return assembler
+    async def assemble(index: int) -> dict[str, AssembledGroup]:
+        window, assembler, found = windows[index], Assembler(), dict[str, AssembledGroup]()
+        async with contextlib.aclosing(read_events(log, topics.ready, READY, window.ready)) as groups:
+            while len(found) < window.groups and (next_group := await anext(groups, None)):
+                if window_of.get(next_group[1].id) == index:
+                    found[next_group[1].id] = assembler.expect(next_group[1])
+        incomplete = len(found)
+        async with contextlib.aclosing(read_events(log, topics.steps, STEPS, window.steps, skip_deleted=True)) as steps:
+            while incomplete and (step := await anext(steps, None)):
+                incomplete -= assembler.add(step[1]) is not None
+        return found
 
-    updates = [e async for _, e in read_events(log, topics.weights, LEDGER) if _makes(e, versions)]
-    for start in range(0, len(updates), _WINDOW):
-        assembler = await assemble(start // _WINDOW)
-        for update in updates[start : start + _WINDOW]:
-            batch = assembler.take(Round(update.version.number - 1))
-            found_again = [(assembled.group.id, [of for of, _ in assembled.graded]) for assembled in batch or ()]
-            if batch is None or found_again != [(outcome.group, outcome.tries) for outcome in update.outcomes]:
-                raise StreamRLError(f"The log no longer holds the episodes of update {update.version.number}.")
-            yield update, batch
+    for start in range(0, len(events), _WINDOW):
+        groups = await assemble(start // _WINDOW)
+        for event in events[start : start + _WINDOW]:
+            yield event, _batch_of(event, groups) if isinstance(event, Updated) else []
 
 
-def _makes(event: object, versions: range) -> TypeGuard[Updated]:
-    return isinstance(event, Updated) and event.version.number in versions
+def _batch_of(update: Updated, groups: dict[str, AssembledGroup]) -> list[AssembledGroup]:
+    for outcome in update.outcomes:
+        assembled = groups.get(outcome.group)
+        if assembled is None or not assembled.complete or not {*outcome.tries} <= {of for of, _ in assembled.graded}:
+            raise RecordsGoneError(f"The log no longer holds the episodes of update {update.version.number}.")
+        assembled.set_aside = {of: outcome.reason for of, _ in assembled.graded if of not in outcome.tries}
+    return [groups[outcome.group] for outcome in update.outcomes]

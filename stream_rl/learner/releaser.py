@@ -19,8 +19,8 @@ from stream_rl.learner.assembler import AssembledGroup
 from stream_rl.learner.backend import Backend, Draft
 from stream_rl.learner.feed import Feed
 from stream_rl.learner.tenure import Tenure
-from stream_rl.stream.events import Round, Updated, Validated
 from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.ledger_events import Updated, Validated
 from stream_rl.update.hyperparameters import Hyperparameters
 from stream_rl.update.updater import UpdateResult
 
@@ -41,9 +41,9 @@ class ComputedUpdate(NamedTuple):
 def reason_to_end(config: Config, ledger: Ledger) -> str:
     """Why the ledger's newest version is the run's last. It is empty if the run goes on."""
     train = config.train
-    if ledger.version.number >= train.updates:
+    if ledger.version.number >= train.last_version:
         return f"it reached train.updates ({train.updates})"
-    if ledger.idle_updates >= train.patience:
+    if ledger.idle_updates >= train.patience and train.updates is not None:
         return f"{train.patience} updates in a row had no gradient (train.patience)"
     return ""
 
@@ -95,37 +95,49 @@ class Releaser:
         else:
             version = replace(self._ledger.version, number=update.number)
         outcomes = reporting.outcomes_of(update.batch, update.result)
-        metrics = reporting.batch_metrics(update.batch, outcomes)
+        metrics = reporting.batch_metrics(update.batch, outcomes, update.number)
         metrics |= self._pace.lap(metrics["sampled_tokens"])
         metrics |= {name: value for name, value in update.result.metrics.items() if name not in metrics}
         await self._record(
             Updated(version, outcomes, update.hyperparameters.for_ledger(), metrics, update.result.threads)
         )
+        self._stop_if_hopeless(update)
+        await self._feed.admit()
+
+    def _stop_if_hopeless(self, update: ComputedUpdate) -> None:
+        """The run is not ended, so that the same command resumes it once the cause is mended."""
+        train, idle, failed = self._config.train, self._ledger.idle_updates, self._ledger.failed_updates
         if update.number == 1 and (reason := reporting.common_failure(update.batch, self._config)):
             raise StreamRLError(
                 f"Every task failed in the first batch, and all alike, so the run stops: {reason}. "
                 "Mend the cause, then start again with a new run.dir, or resume with the same command."
             )
-        await self._feed.admit()
+        if failed and failed % train.patience == 0:
+            message = f"Every task failed in the last {failed} updates. The last: {update.batch[-1].why_failed}."
+            if train.updates is not None:
+                raise StreamRLError(f"{message} Once that is mended, `stream-rl retry` publishes them again.")
+            logger.warning("%s", message)
+        elif not failed and idle and idle % train.patience == 0 and train.updates is None:
+            logger.warning("The last %d updates had no gradient (train.patience). The run goes on.", idle)
 
     async def _validate_if_due(self) -> None:
         number = self._ledger.version.number
-        round = Round(number, validation=True)
-        if not self._feed.is_admitted(round):  # else an earlier learner began it, and it must be finished
-            if not self._is_due(number):
+        if not self._feed.validating:  # else an earlier learner began it, and it must be finished
+            if not self.wants_to_validate(number) or self._ledger.is_validated(number):
+                return
+            if self._ledger.first_version and self._reporter.has_score(number):  # an in-memory log forgets its scores
                 return
             await self._feed.admit_validation(number, self._held_out)
-        groups = await self._feed.take(round)
+        groups = await self._feed.finish_validation()
         reporting.warn_of_failures(groups)
         await self._reporter.save_episodes(number, groups)
         await self._record(Validated(number, reporting.validation_metrics(groups)))
+        self._feed.validating = []
 
-    def _is_due(self, number: int) -> bool:
+    def wants_to_validate(self, number: int) -> bool:
         every = self._config.train.val_every
-        wanted = number == 0 or (every and number % every == 0) or reason_to_end(self._config, self._ledger)
-        if not wanted or not self._held_out:
-            return False
-        return number not in self._ledger.validations and not self._reporter.has_score(number)
+        on_schedule = number == 0 or (every > 0 and number % every == 0)
+        return bool(self._held_out) and (on_schedule or bool(reason_to_end(self._config, self._ledger)))
 
     async def _record(self, event: Updated | Validated) -> None:
         await self._tenure.commit(event)

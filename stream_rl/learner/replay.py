@@ -13,11 +13,14 @@ from stream_rl.broker.log import Log
 from stream_rl.config import Config
 from stream_rl.errors import InputError
 from stream_rl.learner import reporting
+from stream_rl.learner.assembler import AssembledGroup
 from stream_rl.learner.backend import Backend
 from stream_rl.learner.logged_batches import logged_batches
 from stream_rl.run_folder import RunFolder
 from stream_rl.storage import require_unused
+from stream_rl.stream.events import read_events
 from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.ledger_events import LEDGER, RolledBack, Updated, metrics_row
 from stream_rl.stream.topics import Topics
 from stream_rl.update.hyperparameters import Hyperparameters
 
@@ -48,7 +51,13 @@ async def replay(config: Config, log: Log, overridden: Collection[str], output: 
     ledger = await Ledger.read(log, topics, history=False)
     if ledger.latest is None or not ledger.latest.number:
         raise InputError("This run has made no update yet, so there is nothing to replay.")
-    last = min(ledger.latest.number, config.train.updates) if "train.updates" in overridden else ledger.latest.number
+    if (await log.held_offsets(topics.weights))[0].start:
+        raise InputError("A replay starts from the first update, and this run's oldest records have been deleted.")
+    last = (
+        int(min(ledger.latest.number, config.train.last_version))
+        if "train.updates" in overridden
+        else ledger.latest.number
+    )
 
     own = _own_config(config, output)
     folder = RunFolder(own)
@@ -56,20 +65,38 @@ async def replay(config: Config, log: Log, overridden: Collection[str], output: 
         await backend.load()
         folder.claim(in_memory=True)  # it has no log of its own
         folder.save_config()
+        backend.pinned = {e.to async for _, e in read_events(log, topics.weights, LEDGER) if isinstance(e, RolledBack)}
         async with contextlib.aclosing(logged_batches(log, topics, range(1, last + 1))) as batches:
             async for update, batch in batches:
-                recorded = Hyperparameters.from_ledger(_changed(update.hyperparameters, config, overridden), config)
-                result = await backend.update(batch, recorded, update.threads)
-                figures = reporting.batch_metrics(batch, reporting.outcomes_of(batch, result))
-                row = {"kind": "train", "update": update.version.number, **result.metrics, **figures}
+                row = await _repeat(backend, update, batch, config, overridden)
                 with folder.metrics.open("ab") as file:
                     file.write(msgspec.json.encode(row) + b"\n")
+                if update.version.number in backend.pinned:
+                    await backend.checkpoint(update.version.number)
                 logger.info("Replayed update %d of %d", update.version.number, last)
         await backend.save_model(last)
         snapshot, files = (await backend.draft(last)).snapshot, update.version.files
     published = [] if files is None else [files.deltas[-1].rebuilt_blake3] if files.deltas else files.blake3.values()
     identical = snapshot is not None and snapshot.checksum() in published
     return Replayed(str(folder.path), str(folder.model), last, identical)
+
+
+async def _repeat(
+    backend: Backend,
+    event: Updated | RolledBack,
+    batch: list[AssembledGroup],
+    config: Config,
+    overridden: Collection[str],
+) -> dict[str, Any]:
+    """Return its row for metrics.jsonl."""
+    number = event.version.number
+    if isinstance(event, RolledBack):
+        await backend.roll_back(event.to, number)
+        return metrics_row(event)
+    recorded = Hyperparameters.from_ledger(_changed(event.hyperparameters, config, overridden), config)
+    result = await backend.update(batch, recorded, number, event.threads)
+    figures = reporting.batch_metrics(batch, reporting.outcomes_of(batch, result), number)
+    return {"kind": "train", "update": number, **result.metrics, **figures}
 
 
 def _own_config(config: Config, output: Path | None) -> Config:

@@ -21,8 +21,9 @@ from stream_rl.learner.metrics import LEARNER_IDLE
 from stream_rl.rollout.chat_format import ChatFormat
 from stream_rl.run_folder import RunFolder
 from stream_rl.storage import write_atomically
-from stream_rl.stream.events import LEDGER, Outcome, Updated, Validated, metrics_row, read_events
+from stream_rl.stream.events import read_events
 from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.ledger_events import LEDGER, Outcome, RowEvent, metrics_row
 from stream_rl.update.updater import UpdateResult
 
 _FIRST_REMINDER, _LATER_REMINDERS = 20.0, 600.0
@@ -40,21 +41,24 @@ def outcomes_of(batch: Sequence[AssembledGroup], result: UpdateResult) -> list[O
         elif not result.changed:
             outcomes.append(Outcome(*ids, "failed", "the gradient of its batch was not finite", tries))
         else:
-            outcomes.append(Outcome(*ids, "trained", "", tries))
+            outcomes.append(Outcome(*ids, "trained", assembled.why_incomplete, tries))
     return outcomes
 
 
-def batch_metrics(batch: Sequence[AssembledGroup], outcomes: Sequence[Outcome]) -> dict[str, Any]:
+def batch_metrics(batch: Sequence[AssembledGroup], outcomes: Sequence[Outcome], number: int) -> dict[str, Any]:
     graded = [episode for assembled in batch for _, episode in assembled.graded]
     steps = [step for episode in graded for step in episode.steps]
-    results = Counter(outcome.result for outcome in outcomes)
+    results, tokens = Counter(outcome.result for outcome in outcomes), sum(step.sampled for step in steps)
     return {
         "reward": _mean([episode.ending.reward for episode in graded]),
         "pass_rate": _mean([episode.ending.correct for episode in graded]),
-        "staleness": max((batch[0].group.round.version - step.version for step in steps), default=0),
+        "staleness": max((number - 1 - step.version for step in steps), default=0),
+        "mean_staleness": sum((number - 1 - step.version) * step.sampled for step in steps) / max(1, tokens),
         **{result: results[result] for result in ("trained", "no_signal", "failed")},
         "end_reasons": _end_reasons(batch),
-        "sampled_tokens": sum(step.sampled for step in steps),
+        "cut_short": sum(bool(assembled.cut_short) for assembled in batch),
+        "set_aside": sum(len(assembled.set_aside) for assembled in batch),
+        "sampled_tokens": tokens,
     }
 
 
@@ -73,7 +77,7 @@ def validation_metrics(groups: Sequence[AssembledGroup]) -> dict[str, Any]:
 
 def common_failure(batch: Sequence[AssembledGroup], config: Config) -> str:
     """The error with which every episode of a full batch failed, apart from its numbers. Else nothing."""
-    if len(batch) < config.train.groups_per_update or any(group.graded or group.failure for group in batch):
+    if len(batch) < config.train.groups_per_update or any(g.graded or g.failure or g.cut_short for g in batch):
         return ""
     return batch[0].why_failed if len({kind_of(group.why_failed) for group in batch}) == 1 else ""
 
@@ -86,9 +90,9 @@ def warn_of_failures(groups: Sequence[AssembledGroup]) -> None:
     for reason, tasks in list(failed.items())[:10]:
         others = f" and {len(tasks) - 1} more" if len(tasks) > 1 else ""
         logger.warning("Task %s%s failed: %s.", tasks[0], others, reason)
-    left_out = [e.ending.error for g in groups if g.graded for _, e in g.ended if not e.ending.reason.graded]
-    if left_out:
-        logger.warning("Episodes that failed and were left out: %d. The first: %s.", len(left_out), left_out[0])
+    if partial := [assembled for assembled in groups if assembled.graded and assembled.why_incomplete]:
+        left_out = sum(assembled.group.episodes - len(assembled.graded) for assembled in partial)
+        logger.warning("Episodes that were left out: %d. The first: %s.", left_out, one_line(partial[0].why_incomplete))
 
 
 def _mean(values: Sequence[float]) -> float | None:
@@ -128,18 +132,19 @@ class Reporter:
         """What the learner is doing, or a function that says what it is waiting for."""
 
     async def rebuild_metrics(self, log: Log, ledger: Ledger) -> None:
-        # An in-memory log starts at its checkpoint, so the rows up to there exist only in the file.
-        earlier = self._folder.read_metrics() if ledger.first_version else []
-        lines = {
-            (r["update"], r["kind"]): msgspec.json.encode(r) for r in earlier if r["update"] <= ledger.first_version
-        }
-        async for _, event in read_events(log, ledger.topic, LEDGER):
-            if isinstance(event, Updated | Validated):
+        """The file has the rows that the ledger has lost: those of deleted records, and of an earlier in-memory log."""
+        snapshot, version = ledger.snapshot, ledger.version.number
+        lines = {(row["update"], row["kind"]): msgspec.json.encode(row) for row in self._folder.read_metrics()}
+        lines = {key: line for key, line in lines.items() if key[0] <= version}
+        is_whole = snapshot is not None and {update for update, _ in lines} >= set(range(1, snapshot.version + 1))
+        start = {0: snapshot.ledger_from if snapshot is not None and is_whole else 0}
+        async for _, event in read_events(log, ledger.topic, LEDGER, start, skip_deleted=True):
+            if isinstance(event, RowEvent):
                 row = metrics_row(event)
                 lines[row["update"], row["kind"]] = msgspec.json.encode(row)
         write_atomically(self._folder.metrics, b"".join(lines[key] + b"\n" for key in sorted(lines)))
 
-    def append_metrics(self, event: Updated | Validated) -> None:
+    def append_metrics(self, event: RowEvent) -> None:
         row = metrics_row(event)
         line = msgspec.json.encode(row)
         logger.info("%s", line.decode())
@@ -161,6 +166,7 @@ class Reporter:
             for _, episode in assembled.ended
         ]
         write_atomically(self._folder.validation(version), b"".join(lines))
+        self._folder.prune_validations(version)
 
     async def publish_status(self) -> NoReturn:
         """Keep status.txt current, and say so when a wait is long."""

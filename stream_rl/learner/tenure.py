@@ -8,13 +8,13 @@ all that is in it.
 import asyncio
 import contextlib
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from stream_rl.broker.log import FencedError, Log, Message, OutageError, Writer
 from stream_rl.broker.ordered import OrderedWriter
 from stream_rl.config import Config
-from stream_rl.stream.events import LEDGER, LedgerEvent, RunOpened, Version
 from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.ledger_events import LEDGER, SNAPSHOT_KEY, LedgerEvent, RunOpened, RunSnapshot, Version
 from stream_rl.stream.topics import Topics
 
 _SUCCESSOR_GRACE = 3.0
@@ -50,11 +50,15 @@ class Tenure:
 
     async def announce(self, version: Version) -> None:
         config = self._config
-        await self.commit(RunOpened(self._run_id, config.model.name, config.rollout.max_staleness, version, self._id))
+        await self.commit(
+            RunOpened(self._run_id, config.model.name, config.rollout.max_staleness, version, self._id, schema=2)
+        )
         self._is_announced = True
 
-    async def commit(self, event: LedgerEvent) -> None:
-        (offset,) = await self.writer.write([Message(self.ledger.topic, LEDGER.encode(event))])
+    async def commit(self, event: LedgerEvent, along: Sequence[Message] = ()) -> None:
+        """What comes `along` is written in the same transaction."""
+        key = SNAPSHOT_KEY if isinstance(event, RunSnapshot) else None
+        offset, *_ = await self.writer.write([Message(self.ledger.topic, LEDGER.encode(event), key), *along])
         self.ledger.apply(event)
         self.ledger.next_offset = offset + 1
 

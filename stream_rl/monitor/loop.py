@@ -19,16 +19,19 @@ from stream_rl.broker.offsets import Offsets
 from stream_rl.concurrency import run_all
 from stream_rl.config import Config
 from stream_rl.errors import InputError, StreamRLError, describe
+from stream_rl.monitor.horizon import Horizon
 from stream_rl.monitor.metrics import MonitorMetrics
 from stream_rl.monitor.tallies import TALLIES, GroupTally, Totals
+from stream_rl.stream.connection import through_outages
 from stream_rl.stream.events import STEPS, EpisodeEnded, read_events
 from stream_rl.stream.ledger import Ledger, LedgerFollower
 from stream_rl.stream.stats import STATS, Stats, key_of
-from stream_rl.stream.topics import Topics, ensure_topics
+from stream_rl.stream.topics import Topics, ensure_topics, segment_settings
 from stream_rl.telemetry.server import serving
 
 _INTERVAL = 1.0
 _MAX_UNWRITTEN = 5000
+_RECENT_STATS, _TRIM_EVERY = 10_000, 600
 logger = logging.getLogger(__name__)
 
 
@@ -36,12 +39,16 @@ async def run_monitor(config: Config, log: KafkaLog) -> None:
     topics, metrics = Topics(config.run.name), MonitorMetrics()
     async with serving(config.telemetry, metrics):
         partitions = (await ensure_topics(log, config))[topics.steps]
-        await log.create_topics([TopicSpec(topics.monitor_changelog, partitions, {"cleanup.policy": "compact"})])
+        await log.create_topics(
+            [TopicSpec(topics.monitor_changelog, partitions, {"cleanup.policy": "compact"} | segment_settings(config))]
+        )
         if (await log.partition_counts())[topics.monitor_changelog] != partitions:
             raise InputError(f"{topics.monitor_changelog} must have as many partitions as {topics.steps}.")
         threading.excepthook = _report_thread_error
         with tempfile.TemporaryDirectory() as folder:  # Faust wants one, though its table is in memory
-            await Monitor(config, log, _new_app(config, log.connection.options, partitions, folder), metrics).run()
+            await Monitor(
+                config, log, _new_app(config, await log.connection.client_options(), partitions, folder), metrics
+            ).run()
 
 
 def _report_thread_error(failure: threading.ExceptHookArgs) -> None:
@@ -73,6 +80,8 @@ def _credentials(options: dict[str, Any]) -> Any:
     tls = options.get("ssl_context")
     if "sasl_mechanism" not in options:
         return tls and faust.SSLCredentials(tls)
+    if provider := options.get("sasl_oauth_token_provider"):
+        return faust.auth.OAuthCredentials(oauth_cb=provider, ssl_context=tls)
     login = {"username": options["sasl_plain_username"], "password": options["sasl_plain_password"]}
     return faust.SASLCredentials(**login, mechanism=options["sasl_mechanism"], ssl_context=tls)
 
@@ -83,8 +92,11 @@ class Monitor:
         self._app = app
         self._metrics = metrics
         self._topics = topics = Topics(config.run.name)
-        self._totals = Totals()
+        self._totals, self._horizon = Totals(), Horizon()
+        self._whole_from = 0
+        """The figures of earlier versions are incomplete here, and final on `stats`."""
         self._changed = True
+        self._trims, self._rounds_of_stats = config.kafka.keep_updates is not None, 0
         self._recovered = asyncio.Event()
         self._failures: asyncio.Queue[BaseException] = asyncio.Queue()
         self._unacknowledged: asyncio.Queue[tuple[Any, Awaitable[object] | None]] = asyncio.Queue(_MAX_UNWRITTEN)
@@ -97,7 +109,7 @@ class Monitor:
 
     async def run(self) -> None:
         try:
-            await run_all([self._run_app(), self._publish()])
+            await run_all([self._run_app(), through_outages(self._publish)])
         except StreamRLError:
             raise
         except Exception as error:  # Faust passes on whatever its clients raise
@@ -117,6 +129,10 @@ class Monitor:
 
     async def _on_recover(self) -> None:
         self._totals, self._changed = Totals(map(TALLIES.decode, self._table.values())), True
+        self._horizon = Horizon()
+        for tally_key, tally in [(key, TALLIES.decode(value)) for key, value in self._table.items()]:
+            self._keep(tally.partition, tally_key.decode())
+        self._whole_from = self._horizon.whole_from
         self._metrics.problem = ""
         self._recovered.set()
         logger.info("Recovered the tallies of %d groups", len(self._table))
@@ -133,7 +149,7 @@ class Monitor:
         record = Record(message.partition, message.offset, message.key, message.value)
         for _, event in STEPS.decode_all(self._topics.steps, [record]):
             stored = self._table.get(key := event.group.encode())
-            tally = TALLIES.decode(stored) if stored else GroupTally.starting_with(event)
+            tally = TALLIES.decode(stored) if stored else GroupTally.starting_with(event, record.partition)
             if tally.add(event) or not stored:
                 if isinstance(event, EpisodeEnded) and event.final:
                     self._totals.count(tally, event.of.episode)
@@ -141,8 +157,16 @@ class Monitor:
                 # Plain assignment gives no receipt, and Faust may commit an offset before the change is written.
                 self._table.data[key] = value = TALLIES.encode(tally)
                 receipt: Awaitable[object] = self._table.send_changelog(record.partition, key, value)
+                if not stored:
+                    self._keep(record.partition, event.group)
                 return receipt
         return None
+
+    def _keep(self, partition: int, group: str) -> None:
+        """Note a group of the table, and drop those that it makes too old."""
+        for key in map(str.encode, self._horizon.add(partition, group)):
+            self._totals.forget(TALLIES.decode(self._table.data.pop(key)))
+            self._table.send_changelog(partition, key, None)
 
     async def _acknowledge(self) -> NoReturn:
         """In the order of delivery, because Faust commits past a record when a later one is acknowledged first."""
@@ -155,7 +179,10 @@ class Monitor:
     async def _publish(self) -> NoReturn:
         """Write the records that differ from those on `stats`, which also makes good what a killed monitor owed."""
         topics = self._topics
-        published = {key_of(stats): stats async for _, stats in read_events(self._log, topics.stats, STATS)}
+        recent = {p: max(0, end - _RECENT_STATS) for p, end in (await self._ends_of_stats()).items()}
+        published = {
+            key_of(s): s async for _, s in read_events(self._log, topics.stats, STATS, recent, skip_deleted=True)
+        }
         await self._recovered.wait()
         async with (
             self._log.writer() as writer,
@@ -167,15 +194,30 @@ class Monitor:
                 lag = await self._look(offsets, follower)
                 if self._changed:
                     self._changed, tasks = False, self._totals.task_stats()
+                    self._totals.forget_versions_below(self._whole_from)
                     current: list[Stats] = [*self._totals.window_stats(), tasks]
+                    self._whole_from = max(self._whole_from, self._horizon.settled_below)
                     new = {key_of(stats): stats for stats in current if published.get(key_of(stats)) != stats}
                     await writer.write([Message(topics.stats, STATS.encode(stats), key) for key, stats in new.items()])
-                    published |= new
+                    published = {key_of(stats): stats for stats in current}
+                    await self._trim_stats()
                 self._metrics.update(self._totals.windows, tasks, lag, run_ended=ledger.ended is not None)
                 await asyncio.sleep(_INTERVAL)
 
+    async def _ends_of_stats(self) -> dict[int, int]:
+        return {partition: held.stop for partition, held in (await self._log.held_offsets(self._topics.stats)).items()}
+
+    async def _trim_stats(self) -> None:
+        """A run that keeps only its last updates keeps only the last records of `stats` too."""
+        self._rounds_of_stats += 1
+        if self._trims and self._rounds_of_stats % _TRIM_EVERY == 0:
+            ends = await self._ends_of_stats()
+            await self._log.delete_before(
+                self._topics.stats, {p: max(0, end - _RECENT_STATS) for p, end in ends.items()}
+            )
+
     async def _look(self, offsets: Offsets, follower: LedgerFollower) -> int:
-        """Read on in the ledger, and return the lag. Faust would wait for a dead broker for ever, but this does not."""
+        """Read on in the ledger, and return the lag."""
         topics = self._topics
         committed = await offsets.committed(topics.monitor_group, topics.steps)
         ends = await offsets.ends(topics.steps)

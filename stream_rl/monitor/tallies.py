@@ -42,11 +42,15 @@ class GroupTally(Event, frozen=True):
     """For each episode that has not ended, its tries."""
     ended: dict[int, TryTally | None] = msgspec.field(default_factory=dict)
     """None for an episode that was not graded."""
+    partition: int = 0
 
     @classmethod
-    def starting_with(cls, event: StepsEvent) -> "GroupTally":
+    def starting_with(cls, event: StepsEvent, partition: int = 0) -> "GroupTally":
         label = event.task if isinstance(event, AttemptStarted) else None
-        return cls(label or TaskLabel(event.group, event.group, UNKNOWN_SOURCE, event.group.startswith("v")))
+        return cls(
+            label or TaskLabel(event.group, event.group, UNKNOWN_SOURCE, event.group.startswith("v")),
+            partition=partition,
+        )
 
     def add(self, event: StepsEvent) -> bool:
         """Whether the event told anything new."""
@@ -99,6 +103,18 @@ class Totals:
         if not task.validation:
             self._tasks[task.digest].add(ended.sums)
             self._task_ids[task.digest] = min(task.id, self._task_ids.get(task.digest, task.id))
+
+    def forget(self, tally: GroupTally) -> None:
+        """Take a group that leaves the table out of its task's figures. Those of its versions stay as they are."""
+        if (sums := self._tasks.get(tally.task.digest)) is not None and not tally.task.validation:
+            for ended in filter(None, tally.ended.values()):
+                sums.episodes, sums.correct = sums.episodes - 1, sums.correct - ended.sums.correct
+            if not sums.episodes:
+                del self._tasks[tally.task.digest], self._task_ids[tally.task.digest]
+
+    def forget_versions_below(self, version: int) -> None:
+        for window in [window for window in self.windows if window.version < version]:
+            del self.windows[window]
 
     def window_stats(self) -> list[WindowStats]:
         return [means(window, sums) for window, sums in self.windows.items()]

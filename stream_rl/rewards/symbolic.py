@@ -11,6 +11,8 @@ import sys
 from functools import lru_cache
 from pathlib import Path
 
+from stream_rl.concurrency import queueing
+
 DEADLINE = 5.0
 _START_DEADLINE = 60.0
 _SERVER = Path(__file__).with_name("symbolic_server.py")
@@ -81,7 +83,8 @@ def equivalent(answer: str, truth: str) -> bool:
 
     Raise TimeoutError if that takes more than DEADLINE, and ComparisonError if math-verify cannot tell.
     """
-    helper = _idle.get()
+    with queueing():
+        helper = _idle.get()
     try:
         return helper.compare(answer, truth)
     finally:

@@ -1,5 +1,6 @@
 """One episode's exchange with the model, within its length limits: in tokens, or through a chat endpoint."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -82,6 +83,7 @@ class TokenDialogue:
         self._transcript = Transcript(policy.chat)
         self._budget = policy.lengths.max_response_length
         self._turns = 0
+        self.seconds_sampling = 0.0
 
     @property
     def _room(self) -> int:
@@ -103,7 +105,9 @@ class TokenDialogue:
         if self._turns < len(self._logged):
             reply = _reply_in(self._logged[self._turns])
         else:
+            began = asyncio.get_running_loop().time()
             reply = await self._policy.sampler.generate(request)
+            self.seconds_sampling += asyncio.get_running_loop().time() - began
         self._turns += 1
         self._budget -= len(reply.tokens)
         text, tokens = self._transcript.record(reply)

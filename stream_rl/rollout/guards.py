@@ -5,22 +5,24 @@ import contextlib
 import inspect
 import logging
 import math
+import re
 import reprlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from stream_rl.concurrency import CallThread
+from stream_rl.concurrency import CallThread, Deadline
 from stream_rl.environments import BaseEnv
 from stream_rl.episodes import Ending, EndReason
 from stream_rl.errors import TaskError, describe
 from stream_rl.rollout.blueprint import Blueprint
 
+_OUTAGE = re.compile("Connect|Disconnect|Timeout|Unavailable|RateLimit|TransportError|URLError|gaierror")
 logger = logging.getLogger(__name__)
 
 
 class EpisodeFailedError(Exception):
-    def __init__(self, reason: EndReason, error: str) -> None:
-        self.ending = Ending(reason, error=error)
+    def __init__(self, reason: EndReason, error: str, *, outage: bool = False) -> None:
+        self.ending = Ending(reason, error=error, outage=outage)
 
 
 @contextlib.contextmanager
@@ -33,7 +35,20 @@ def blame(culprit: str) -> Iterator[None]:
         raise EpisodeFailedError(EndReason.BAD_TASK, describe(error)) from error
     except Exception as error:
         logger.info("An episode failed in %s", culprit, exc_info=True)
-        raise EpisodeFailedError(EndReason.ENV_ERROR, f"{culprit} raised {describe(error)}") from error
+        message = f"{culprit} raised {describe(error)}"
+        raise EpisodeFailedError(EndReason.ENV_ERROR, message, outage=_is_an_outage(error)) from error
+
+
+def _is_an_outage(error: BaseException | None, depth: int = 5) -> bool:
+    """Each HTTP client has errors of its own, so they are known by their names, their status and their cause."""
+    if error is None or not depth:
+        return False
+    status = getattr(error, "status_code", None) or getattr(getattr(error, "response", None), "status_code", None)
+    status = status or getattr(error, "status", None)
+    if isinstance(status, int):
+        return status in (408, 429) or status >= 500
+    is_named_so = any(_OUTAGE.search(kind.__name__) for kind in type(error).__mro__)
+    return is_named_so or _is_an_outage(error.__cause__ or error.__context__, depth - 1)
 
 
 class GuardedEnvironment:
@@ -89,8 +104,9 @@ class GuardedEnvironment:
             self._thread.close()
 
     async def _call(self, method: Callable[..., Any], *args: Any) -> Any:
+        deadline = Deadline(self._timeout)
         try:
-            async with asyncio.timeout(self._timeout) as deadline:
+            async with deadline.running(for_queues=True):
                 result = (
                     method(*args) if inspect.iscoroutinefunction(method) else await self._thread.call(method, *args)
                 )
@@ -98,7 +114,7 @@ class GuardedEnvironment:
         except (TimeoutError, asyncio.CancelledError) as error:
             self._thread.close()  # it may be stuck for good, and `close` must still run
             self._thread = CallThread()
-            if isinstance(error, TimeoutError) and deadline.expired():
+            if isinstance(error, TimeoutError) and deadline.has_passed:
                 name = getattr(method, "__name__", "call")
                 message = f"the environment's {name} took more than {self._timeout:g} s (env_timeout)"
                 raise EpisodeFailedError(EndReason.ENV_TIMEOUT, message) from None

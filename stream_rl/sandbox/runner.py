@@ -18,6 +18,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stream_rl.concurrency import queueing
 from stream_rl.errors import TaskError
 from stream_rl.sandbox.confinement import hide_this_process, landlock_version
 
@@ -115,8 +116,12 @@ def run_tests(code: Code, limits: Limits, tests: Tests) -> str | None:
 @contextlib.contextmanager
 def _slot() -> Iterator[None]:
     """Wait for a turn to run. This is the only place where a run queues, and its time limit starts afterwards."""
-    with _slots:
+    with queueing():
+        _slots.acquire()
+    try:
         yield
+    finally:
+        _slots.release()
 
 
 def _run(job: dict[str, Any], code: Code, limits: Limits, stdin: str, grace: float = 0.0) -> Result:

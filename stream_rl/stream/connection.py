@@ -12,7 +12,7 @@ from stream_rl.broker.opening import open_log
 from stream_rl.config import Config
 from stream_rl.config.schema import LOCAL_BROKERS
 from stream_rl.errors import InputError
-from stream_rl.retrying import retry
+from stream_rl.retrying import Reminder, retry
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream.topics import Topics, ensure_topics
 
@@ -35,14 +35,7 @@ async def visit_run(config: Config) -> AsyncIterator[KafkaLog]:
 
 async def through_outages(session: Callable[[], Awaitable[T]]) -> T:
     """Start the session again, with new clients and its state from the log, for as long as the broker fails it."""
-    warn_at, clock = 0.0, asyncio.get_running_loop().time
-
-    def warn(error: BaseException) -> None:
-        nonlocal warn_at
-        if clock() >= warn_at:
-            logger.warning("Connecting again. %s", error)
-            warn_at = clock() + 60
-
+    warn = Reminder(logger, "Connecting again. %s")
     return await retry(session, OutageError, longest_wait=_LONGEST_WAIT, on_failure=warn)
 
 

@@ -1,9 +1,9 @@
-"""What the topics hold. docs/stream.md describes the formats and how they may change."""
+"""What the topics hold, but for the ledger, which is in ledger_events.py. docs/stream.md describes the formats."""
 
 import contextlib
 import logging
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
@@ -11,12 +11,13 @@ from stream_rl.broker.log import Log, Record, read_all
 from stream_rl.episodes import Ending, Sampling, TokenStep
 from stream_rl.errors import StreamRLError
 
-SCHEMA = 1
+SCHEMA = 2
+"""The highest that this release reads. An event carries 2 only if a release that reads 1 must not pass over it."""
 logger = logging.getLogger(__name__)
 
 
 class Event(msgspec.Struct, frozen=True, kw_only=True, tag=True):
-    schema: int = SCHEMA
+    schema: int = 1
 
 
 class Position(msgspec.Struct, frozen=True, array_like=True):
@@ -25,7 +26,7 @@ class Position(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Round(NamedTuple):
-    """Groups that are admitted together: the batch trained at a version, or that version's validation."""
+    """A batch's worth of groups that were admitted one after another, or the validation of a version."""
 
     version: int
     validation: bool = False
@@ -52,6 +53,17 @@ class Group(Event, frozen=True):
     min_version: int
     steps_offset: int
     """The group's events lie in the `steps` partition of the same number, at or after this offset."""
+    due: int | None = None
+    """The last version from which an update may train it. Without it, that is its round's."""
+
+    @property
+    def last_version(self) -> int:
+        return self.round.version if self.due is None else self.due
+
+    @property
+    def order(self) -> tuple[int, int, int]:
+        """Updates take the groups that come first in this order."""
+        return self.last_version, self.round.version, self.slot
 
 
 # steps
@@ -105,103 +117,18 @@ class EpisodeEnded(Event, frozen=True):
     ending: Ending
     final: bool
     """False if it failed and will be tried again."""
+    waited: float = 0.0
+    """How many seconds of this try were not spent in the sampler."""
 
 
 class GroupFailed(Event, frozen=True):
     group: str
     reason: str
+    keeps_episodes: bool = False
+    """Whether the episodes that had ended by then count all the same, as they do at the group's deadline."""
 
 
 StepsEvent = AttemptStarted | AttemptReleased | StepTaken | EpisodeEnded | GroupFailed
-
-
-# weights
-
-
-class Probe(msgspec.Struct, frozen=True):
-    """The learner's log-probability of each token after the first, for checking a sampler's weights."""
-
-    tokens: list[int]
-    logprobs: list[float]
-    dtype: str
-
-
-class Delta(msgspec.Struct, frozen=True):
-    """What changed in the weights file since the version before."""
-
-    folder: str
-    blake3: str
-    rebuilt_blake3: str
-    """Of the weights file with this delta applied."""
-
-
-class WeightFiles(msgspec.Struct, frozen=True):
-    """A full snapshot, and the deltas that lead from it to this version."""
-
-    folder: str
-    """Relative to the weight store."""
-    blake3: dict[str, str]
-    """Each file's checksum."""
-    deltas: list[Delta] = []
-
-
-class Version(msgspec.Struct, frozen=True):
-    number: int
-    files: WeightFiles | None
-    """None while the weights are still those of `model.name`."""
-    probe: Probe
-
-
-class Outcome(msgspec.Struct, frozen=True):
-    group: str
-    task_id: str
-    result: Literal["trained", "no_signal", "failed"]
-    reason: str
-    tries: list[Try]
-    """The graded episodes that the update used."""
-
-
-class RunOpened(Event, frozen=True):
-    """A learner took the run over."""
-
-    run_id: str
-    model: str
-    max_staleness: int
-    version: Version
-    learner: str = ""
-    """An id of its process."""
-
-
-class Updated(Event, frozen=True):
-    """The commit point of an update."""
-
-    version: Version
-    outcomes: list[Outcome]
-    hyperparameters: dict[str, Any]
-    metrics: dict[str, Any]
-    threads: int = 0
-    """How many computed it. On CPU, the same number gives the same bits."""
-
-
-class Validated(Event, frozen=True):
-    version: int
-    metrics: dict[str, Any]
-
-
-class RunEnded(Event, frozen=True):
-    updates: int
-    """The `train.updates` it ended under. A higher one reopens the run."""
-    reason: str
-
-
-LedgerEvent = RunOpened | Updated | Validated | RunEnded
-
-
-def metrics_row(event: Updated | Validated) -> dict[str, Any]:
-    """The event as a row of metrics.jsonl."""
-    if isinstance(event, Updated):
-        return {"kind": "train", "update": event.version.number, **event.metrics}
-    return {"kind": "val", "update": event.version, **event.metrics}
 
 
 # dead-letters
@@ -272,9 +199,9 @@ class Codec(Generic[E]):
 
 
 async def read_events(
-    log: Log, topic: str, codec: Codec[E], start: Mapping[int, int] | None = None
+    log: Log, topic: str, codec: Codec[E], start: Mapping[int, int] | None = None, *, skip_deleted: bool = False
 ) -> AsyncGenerator[tuple[Record, E], None]:
-    async with contextlib.aclosing(read_all(log, topic, start)) as chunks:
+    async with contextlib.aclosing(read_all(log, topic, start, skip_deleted=skip_deleted)) as chunks:
         async for records in chunks:
             for pair in codec.decode_all(topic, records):
                 yield pair
@@ -287,5 +214,4 @@ class _Header(msgspec.Struct):
 
 READY: Codec[Group] = Codec(Group)
 STEPS: Codec[StepsEvent] = Codec(StepsEvent)
-LEDGER: Codec[LedgerEvent] = Codec(LedgerEvent)
 DEAD_LETTERS: Codec[DeadLetter] = Codec(DeadLetter, msgspec.json)

@@ -2,10 +2,12 @@
 
 A task's id is its record's key, or else its position. An id is accepted once. A later record with that id is a repeat
 if it has the same fields, and is refused if it has others. So a producer can send a task again without having it
-trained twice.
+trained twice. Only the last ids are remembered, so that memory stays level.
 """
 
 import hashlib
+from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,9 +15,14 @@ import msgspec
 from stream_rl.broker.log import Record
 from stream_rl.data.tasks import decode_task
 from stream_rl.errors import TaskError
-from stream_rl.stream.events import Position
+from stream_rl.stream.events import Group, Position
 
 MAX_KEY_BYTES = 1000
+RECENT_IDS = 50_000
+"""A repeat is recognised among at least this many of the tasks that were admitted last."""
+_QUEUED = 20_000
+"""Room for the tasks that are read ahead of those."""
+_ID, _ENTRY = 8, 12
 
 
 class Task(NamedTuple):
@@ -25,33 +32,61 @@ class Task(NamedTuple):
 
 
 class Inbox:
-    """Remembers the ids it has seen, to tell a repeat from a new task."""
+    """Remembers the last ids that it has seen, to tell a repeat from a new task."""
 
-    def __init__(self) -> None:
-        self._digests: dict[str, bytes] = {}
+    def __init__(self, packed: bytes = b"", *, forgets: bool = True) -> None:
+        """`packed` is what `pack` gave."""
+        self._forgets = forgets
+        self._bodies: OrderedDict[bytes, bytes] = OrderedDict()
+        self.remember(packed[at : at + _ENTRY] for at in range(0, len(packed), _ENTRY))
 
     def __contains__(self, task_id: str) -> bool:
-        return task_id in self._digests
+        return _hash_of(task_id) in self._bodies
 
-    def __len__(self) -> int:
-        return len(self._digests)
+    @staticmethod
+    def entry_of(group: Group) -> bytes:
+        return _hash_of(group.task_id) + digest_of(msgspec.json.decode(group.task))[: _ENTRY - _ID]
 
-    def remember(self, task_id: str, body: bytes) -> None:
-        self._digests[task_id] = digest_of(msgspec.json.decode(body))
+    def remember(self, entries: Iterable[bytes]) -> None:
+        for entry in entries:
+            self._bodies[entry[:_ID]] = entry[_ID:]
+            if self._forgets and len(self._bodies) > RECENT_IDS + _QUEUED:
+                self._bodies.popitem(last=False)
+
+    def pack(self, leaving_out: int) -> bytes:
+        """All but the newest `leaving_out` entries, which are those of the tasks that are not admitted yet."""
+        entries = [task + body for task, body in self._bodies.items()]
+        return b"".join(entries[: max(0, len(entries) - leaving_out)][-RECENT_IDS:])
 
     def accept(self, record: Record) -> Task | None:
         """The record's task, or None for a repeat. Raise TaskError for what cannot be used."""
         if len(record.key or b"") > MAX_KEY_BYTES:
             raise TaskError(f"the key is longer than {MAX_KEY_BYTES} bytes")
-        fields = decode_task(record.value or b"")
+        fields = decode_task(_unframed(record.value or b""))
         task_id = id_of(record)
-        digest = digest_of(fields)
-        if task_id not in self._digests:
-            self._digests[task_id] = digest
+        key, body = _hash_of(task_id), digest_of(fields)[: _ENTRY - _ID]
+        if key not in self._bodies:
+            self.remember([key + body])
             return Task(task_id, msgspec.json.encode(fields), Position(record.partition, record.offset))
-        if self._digests[task_id] != digest:
+        if self._bodies[key] != body:
             raise TaskError(f"the key '{task_id}' was already used for a task with another body")
         return None
+
+
+def _unframed(value: bytes) -> bytes:
+    """A Schema Registry's serialiser puts a zero byte and the schema's id in front. No JSON text starts that way."""
+    if len(value) < 6 or value[0] != 0:
+        return value
+    if not value[5:].lstrip().startswith(b"{"):
+        raise TaskError(
+            "the record looks framed by a Schema Registry, but holds no JSON object. Avro and Protobuf are not read: "
+            "use the JSON Schema serialiser"
+        )
+    return value[5:]
+
+
+def _hash_of(task_id: str) -> bytes:
+    return hashlib.blake2b(task_id.encode(), digest_size=_ID).digest()
 
 
 def id_of(record: Record) -> str:

@@ -2,39 +2,53 @@
 
 The topic has one partition and one writer at a time, so its records are in one order that everyone sees. An update
 counts from the moment that its record is there, and not before. Files, metrics and checkpoints follow from the ledger
-and never lead it, so any process can rebuild the run's state by folding the ledger's events from the start.
+and never lead it, so any process can rebuild the run's state by folding the ledger's events, from the start or from
+a snapshot.
 """
 
 import contextlib
-from collections.abc import AsyncIterator
+import copy
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
 
-from stream_rl.broker.log import Log, Reader, Record
+from stream_rl.broker.log import Log, OutageError, Reader, Record, RecordsGoneError
 from stream_rl.config import Config
 from stream_rl.errors import InputError
 from stream_rl.run_folder import RunFolder, checkpoint_versions
-from stream_rl.stream.events import LEDGER, LedgerEvent, Round, RunEnded, RunOpened, Updated, Validated, Version
+from stream_rl.stream.events import Group, read_events
+from stream_rl.stream.ledger_events import (
+    LEDGER,
+    LedgerEvent,
+    RolledBack,
+    RunEnded,
+    RunOpened,
+    RunSnapshot,
+    RunState,
+    Updated,
+    Validated,
+    Version,
+)
+from stream_rl.stream.snapshots import newest_snapshot, snapshots
 from stream_rl.stream.topics import Topics
 
+_RECENT_UPDATES = 5
+_FAILURE_REASONS = 100
 
-class Ledger:
-    """The ledger's events folded into the run's state. Without `history`, its size does not grow with the run."""
 
-    def __init__(self, topic: str, *, history: bool = True) -> None:
-        self.topic = topic
-        self._history = history
-        self.next_offset = 0
-        """Every event below this offset has been applied."""
-        self.opened: RunOpened | None = None
-        self.first_version = 0
-        """The version that the log begins with. It is above 0 only for an in-memory log that resumed."""
-        self.latest: Version | None = None
-        self.updates: dict[int, Updated] = {}
-        self.validations: dict[int, Validated] = {}
-        self.ended: RunEnded | None = None
-        self.idle_updates = 0
-        """How many updates in a row have had no gradient, since the run last ended."""
-        self.only_failure: str | None = None
-        """While every task so far has failed, this is the last one's reason. It is empty once a task has not."""
+class Ledger(RunState):
+    """A run's state, and how far its ledger has been read.
+
+    With `history`, it begins at the oldest record and also keeps each event. Without, it begins at the newest snapshot.
+    """
+
+    topic: str
+    history: bool = True
+    next_offset: int = 0
+    """Every event below this offset has been applied."""
+    snapshot: RunSnapshot | None = None
+    """The newest one that was read."""
+    updates: dict[int, Updated] = {}
+    validations: dict[int, Validated] = {}
 
     @classmethod
     async def read(cls, log: Log, topics: Topics, *, history: bool = True) -> "Ledger":
@@ -49,7 +63,10 @@ class Ledger:
 
     @contextlib.asynccontextmanager
     async def following(self, log: Log) -> AsyncIterator["LedgerFollower"]:
-        async with log.reader(self.topic, {0: self.next_offset}) as reader:
+        oldest = (await log.held_offsets(self.topic))[0].start
+        if oldest > self.next_offset or not (self.next_offset or self.history):
+            await self._jump_to_a_snapshot(log, needed=oldest > self.next_offset)
+        async with log.reader(self.topic, {0: max(oldest, self.next_offset)}) as reader:
             yield LedgerFollower(self, reader)
 
     @property
@@ -58,33 +75,81 @@ class Ledger:
         assert self.latest is not None
         return self.latest
 
+    def state(self) -> RunState:
+        return copy.deepcopy(RunState(**{name: getattr(self, name) for name in RunState.__struct_fields__}))
+
+    def begin_at(self, snapshot: RunSnapshot) -> None:
+        for name in RunState.__struct_fields__:
+            setattr(self, name, copy.deepcopy(getattr(snapshot.state, name)))
+        self.snapshot, self.next_offset = snapshot, snapshot.ledger_from
+
     def apply(self, event: LedgerEvent) -> None:
         match event:
             case RunOpened():
                 if self.opened is None:
-                    self.first_version = event.version.number
-                self.opened, self.latest, self.ended = event, event.version, None
+                    self.first_version = self.last_update = event.version.number
+                self.highest_bound = max(self.highest_bound, event.max_staleness)
+                self.opened, self.latest, self.ended, self.failed_updates = event, event.version, None, 0
             case Updated():
-                if self._history:
+                self._count(event)
+                self.latest, self.last_update = event.version, event.version.number
+                if self.history:
                     self.updates[event.version.number] = event
-                self.latest = event.version
-                self.idle_updates = 0 if any(o.result == "trained" for o in event.outcomes) else self.idle_updates + 1
-                for outcome in event.outcomes:
-                    if self.only_failure != "":
-                        self.only_failure = outcome.reason if outcome.result == "failed" else ""
             case Validated():
-                self.validations[event.version] = event
+                self.last_validation = event
+                if self.history:
+                    self.validations[event.version] = event
+            case RolledBack():
+                self.latest, self.last_rollback, self.idle_updates = event.version, event, 0
+                self.rollbacks += 1
+            case RunSnapshot():
+                self.snapshot = event
             case RunEnded():
                 self.ended, self.idle_updates = event, 0
 
-    def awaits(self, round: Round) -> bool:
-        """Whether the ledger has yet to record this round's update or score."""
-        version, validation = round
-        return version not in self.validations if validation else self.latest is None or version >= self.latest.number
+    def is_validated(self, version: int) -> bool:
+        return self.last_validation is not None and self.last_validation.version >= version
 
-    def finished(self, updates: int) -> bool:
+    def may_await(self, group: Group) -> bool:
+        """False if the run has gone past the version that this group was due at, or has its validation's score."""
+        if self.latest is not None and group.last_version < self.latest.number:
+            return False
+        return not (group.round.validation and self.is_validated(group.round.version))
+
+    def finished(self, updates: int | None) -> bool:
         """Whether a config that asks for this many updates has nothing left to do."""
-        return self.ended is not None and self.ended.updates >= updates
+        return self.ended is not None and updates is not None and self.ended.updates >= updates
+
+    async def _jump_to_a_snapshot(self, log: Log, *, needed: bool) -> None:
+        if self.history:
+            async with contextlib.aclosing(snapshots(log, self.topic)) as oldest_first:
+                snapshot = await anext(oldest_first, None)
+        else:
+            snapshot = await newest_snapshot(log, self.topic)
+        if snapshot is not None:
+            self.begin_at(snapshot)
+        elif needed:
+            raise RecordsGoneError(
+                f"Records of {self.topic} have been deleted, and it holds no snapshot to go on from. The checkpoints "
+                "are untouched: `stream-rl export` gives a model to start a new run from."
+            )
+
+    def _count(self, update: Updated) -> None:
+        totals, metrics = self.totals, update.metrics
+        results = Counter[str](outcome.result for outcome in update.outcomes)
+        reasons = Counter(outcome.reason for outcome in update.outcomes if outcome.result == "failed")
+        all_failed = bool(reasons) and reasons.total() == results.total()
+        self.failed_updates = self.failed_updates + 1 if all_failed else 0
+        self.idle_updates = 0 if results["trained"] else self.idle_updates + (not all_failed)
+        if update.outcomes and self.only_failure != "":
+            self.only_failure = update.outcomes[-1].reason if all_failed else ""
+        self.recent = [*self.recent, metrics][-_RECENT_UPDATES:]
+        self.figures |= {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+        totals.outcomes = {result: count + results[result] for result, count in totals.outcomes.items()}
+        totals.failure_reasons = dict((Counter(totals.failure_reasons) + reasons).most_common(_FAILURE_REASONS))
+        totals.end_reasons = dict(Counter(totals.end_reasons) + Counter(metrics.get("end_reasons", {})))
+        totals.trained_tokens += metrics.get("trained_tokens", 0)
+        totals.max_staleness = max(totals.max_staleness, metrics.get("staleness", 0))
 
     def check_resume(self, config: Config) -> None:
         """Refuse a log and a run folder that do not belong together, and a config that ends in the run's past."""
@@ -99,8 +164,8 @@ class Ledger:
                 f"The run in {folder.path} has made progress, but this broker's {self.topic} is empty. "
                 "Give the broker that the run began on, or a new run.dir to start afresh."
             )
-        version = self.latest.number if self.latest else max(checkpoint_versions(folder.checkpoints), default=0)
-        if config.train.updates < version:
+        version = self.last_update if self.latest else max(checkpoint_versions(folder.checkpoints), default=0)
+        if config.train.last_version < version:
             raise InputError(
                 f"The run in {folder.path} is at version {version}, so train.updates cannot be {config.train.updates}. "
                 "`stream-rl export --version` writes an earlier checkpoint, and a new run.dir starts afresh."
@@ -114,16 +179,42 @@ class LedgerFollower:
         self.ledger = ledger
         self._reader = reader
 
-    async def catch_up(self) -> None:
-        async for records in self._reader.drain():
-            self._apply(records)
+    async def catch_up(self, on_event: Callable[[LedgerEvent], None] | None = None) -> None:
+        with self._overtaken_is_an_outage():
+            async for records in self._reader.drain():
+                self._apply(records, on_event)
 
     async def poll(self, timeout: float) -> bool:
         """Apply what arrives within this time, and say whether anything did."""
-        self._apply(records := await self._reader.poll(timeout))
+        with self._overtaken_is_an_outage():
+            self._apply(records := await self._reader.poll(timeout))
         return bool(records)
 
-    def _apply(self, records: list[Record]) -> None:
+    @contextlib.contextmanager
+    def _overtaken_is_an_outage(self) -> Iterator[None]:
+        """A reader that was frozen may find its place deleted. A new one begins at a snapshot."""
+        try:
+            yield
+        except RecordsGoneError as error:
+            raise OutageError(f"The records of {self.ledger.topic} were deleted faster than they were read.") from error
+
+    def _apply(self, records: list[Record], on_event: Callable[[LedgerEvent], None] | None = None) -> None:
         for record, event in LEDGER.decode_all(self.ledger.topic, records):
             self.ledger.apply(event)
             self.ledger.next_offset = record.offset + 1
+            if on_event is not None:
+                on_event(event)
+
+
+def groups_settled_by(event: LedgerEvent) -> list[str]:
+    """The training groups that are no longer open after this event."""
+    if isinstance(event, Updated):
+        return [outcome.group for outcome in event.outcomes]
+    return event.withdrawn if isinstance(event, RolledBack) else []
+
+
+async def settled_groups(log: Log, ledger: Ledger) -> set[str]:
+    """The training groups that have been settled since this ledger's snapshot."""
+    start = {0: ledger.snapshot.ledger_from if ledger.snapshot else 0}
+    events = read_events(log, ledger.topic, LEDGER, start, skip_deleted=True)
+    return {group async for _, event in events for group in groups_settled_by(event)}

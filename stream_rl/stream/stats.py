@@ -2,12 +2,7 @@
 
 import msgspec
 
-from stream_rl.stream.events import (
-    Codec,
-    Event,
-    Group,
-    TaskLabel,
-)
+from stream_rl.stream.events import Codec, Event, Group, TaskLabel
 from stream_rl.stream.inbox import digest_of
 
 UNKNOWN_SOURCE = "unknown"
@@ -30,7 +25,7 @@ class WindowStats(Event, frozen=True):
 
 
 class TaskStats(Event, frozen=True):
-    """The training tasks with at least two graded episodes, over all epochs."""
+    """The training tasks with at least two graded episodes in the monitor's last 200 rounds."""
 
     always_solved: int
     sometimes_solved: int

@@ -4,6 +4,7 @@ import contextlib
 
 from stream_rl.broker.log import MAX_RECORD_BYTES, Log, TopicSpec
 from stream_rl.config import Config
+from stream_rl.config.schema import LOCAL_BROKERS
 from stream_rl.errors import InputError, StreamRLError
 
 _SETTINGS = {
@@ -34,12 +35,20 @@ class Topics:
         return [TopicSpec(name, counts.get(name, 1), _SETTINGS) for name in names]
 
 
+def segment_settings(config: Config) -> dict[str, str]:
+    """Kafka frees disk space a whole segment at a time, and a segment has 1 GiB by default."""
+    is_trimmed = config.kafka.keep_updates is not None and config.broker not in LOCAL_BROKERS
+    return {"segment.bytes": str(64 * 2**20)} if is_trimmed else {}
+
+
 async def ensure_topics(log: Log, config: Config) -> dict[str, int]:
     """Create the topics that are missing, check the rest, and return each one's number of partitions."""
     topics = Topics(config.run.name)
     counts = await log.partition_counts()
     specs = topics.specs(counts.get(topics.ready, max(config.kafka.partitions, config.rollout.workers)))
-    if missing := [spec for spec in specs if spec.name not in counts]:
+    if missing := [
+        s._replace(settings={**s.settings, **segment_settings(config)}) for s in specs if s.name not in counts
+    ]:
         await _refuse_if_deleted(log, topics, counts)
         await log.create_topics(missing)
         counts = await log.partition_counts()
@@ -64,5 +73,5 @@ async def _refuse_if_deleted(log: Log, topics: Topics, counts: dict[str, int]) -
 
 
 async def _has_records(log: Log, topic: str) -> bool:
-    async with log.reader(topic) as reader, contextlib.aclosing(reader.drain()) as chunks:
+    async with log.reader(topic, skip_deleted=True) as reader, contextlib.aclosing(reader.drain()) as chunks:
         return await anext(chunks, None) is not None

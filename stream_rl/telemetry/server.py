@@ -24,8 +24,9 @@ logger = logging.getLogger(__name__)
 
 
 class Observed(Protocol):
-    problem: str
-    """Why the service cannot do its job. Empty while it can."""
+    @property
+    def problem(self) -> str:
+        """Why the service cannot do its job. It is empty while it can."""
 
     def collect(self) -> Iterable[Metric]: ...
 

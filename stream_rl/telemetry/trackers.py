@@ -22,7 +22,7 @@ def tracking(config: Config, run_id: str) -> Iterator[Callable[[Mapping[str, Any
     trackers: list[Any] = []
 
     def track(row: Mapping[str, Any]) -> None:
-        figures = {**row, **{f"end_reasons/{reason}": count for reason, count in row["end_reasons"].items()}}
+        figures = {**row, **{f"end_reasons/{reason}": count for reason, count in row.get("end_reasons", {}).items()}}
         values = {
             f"{row['kind']}/{name}": value
             for name, value in figures.items()

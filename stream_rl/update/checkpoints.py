@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import msgspec
@@ -48,8 +48,8 @@ class Checkpoints:
     def versions(self) -> list[int]:
         return checkpoint_versions(self._folder)
 
-    def save(self, state: State, version: int, beside: Mapping[str, bytes]) -> None:
-        """The older checkpoints stay until this one is whole."""
+    def save(self, state: State, version: int, beside: Mapping[str, bytes], keep: Collection[int] = ()) -> None:
+        """Once this one is whole, all are deleted but for the last two and those to `keep`."""
         try:
             remove_drafts(self._folder)
             with atomic_folder(self._path(version)) as draft:
@@ -63,7 +63,8 @@ class Checkpoints:
         except (OSError, SafetensorError) as error:
             raise StreamRLError(f"Cannot write a checkpoint in {self._folder} ({describe(error)}).") from error
         for old in [other for other in self.versions() if other <= version][:-_KEPT]:
-            shutil.rmtree(self._path(old), ignore_errors=True)
+            if old not in keep:
+                shutil.rmtree(self._path(old), ignore_errors=True)
 
     def restore(self, state: State, at_most: int | None) -> int:
         """Load the newest whole checkpoint that is not beyond `at_most`. Return its version, or 0."""

@@ -9,18 +9,18 @@ from stream_rl.errors import InputError, StreamRLError, describe
 from stream_rl.model.hub import fetch_model
 from stream_rl.model.loading import WEIGHTS_FILE, copy_weights, load_model, load_tokenizer
 from stream_rl.model.lora import merged
-from stream_rl.run_folder import RunFolder
+from stream_rl.run_folder import RunFolder, checkpoint_versions
 from stream_rl.storage import atomic_folder, require_unused
 from stream_rl.update.checkpoints import Checkpoints
 
 
-def write_model(config: Config, checkpoint: Path, output: Path) -> None:
-    """In float32, with adapters merged in. It takes the place of `output`."""
+def write_model(config: Config, checkpoint: Path | None, output: Path) -> None:
+    """In float32, with adapters merged in. It takes the place of `output`. Version 0 has no checkpoint."""
     base = fetch_model(config.model.name)
     model = load_model(base, "float32")
-    if config.model.lora.rank:
+    if checkpoint and config.model.lora.rank:
         model = merged(model, checkpoint)
-    else:
+    elif checkpoint:
         copy_weights(checkpoint / WEIGHTS_FILE, dict(model.named_parameters()))
     try:
         with atomic_folder(output) as draft:
@@ -30,17 +30,16 @@ def write_model(config: Config, checkpoint: Path, output: Path) -> None:
         raise StreamRLError(f"Cannot write the model to {output} ({describe(error)}).") from error
 
 
-def export(config: Config, version: int | None, output: Path | None) -> tuple[int, Path]:
-    """Write a run's checkpoint, by default its newest, as a model. Return its version and where it went."""
+def export(config: Config, name: str | None, output: Path | None) -> tuple[int, Path]:
+    """Write a checkpoint as a model: the newest, or the one named by a number or by `best`. Say which, and where."""
     folder = RunFolder(config)
     folder.require_run()
-    checkpoints = Checkpoints(folder.checkpoints, identity.id if (identity := folder.check()) else "")
-    if not (versions := checkpoints.versions()):
+    folder.check()
+    if not (versions := checkpoint_versions(folder.checkpoints)):
         raise InputError(f"{folder.path} has no checkpoint yet. One is saved every train.checkpoint_every updates.")
-    if (version := versions[-1] if version is None else version) not in versions:
-        raise InputError(f"There is no checkpoint of version {version}. There are: {', '.join(map(str, versions))}.")
+    version = versions[-1] if name is None else folder.version_named(name)
     if output:
         require_unused(output)
     output = (output or folder.path / "export" / f"{version:06d}").resolve()
-    write_model(config, checkpoints.verified(version), output)
+    write_model(config, Checkpoints(folder.checkpoints, folder.run_id).verified(version) if version else None, output)
     return version, output

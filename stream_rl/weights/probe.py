@@ -3,12 +3,19 @@
 import random
 from collections.abc import Callable, Sequence
 
-from stream_rl.stream.events import Probe
+from stream_rl.stream.ledger_events import Probe
 from stream_rl.weights.store import BadWeightsError
 
 # On the mean gap. Random tokens are used because their log-probabilities move most when weights do.
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25}
 _LENGTH = 16
+
+
+class ProbeError(BadWeightsError):
+    def __init__(self, dtype: str, message: str) -> None:
+        super().__init__(message)
+        self.dtype = dtype
+        """The one that the learner computed the probe in."""
 
 
 def make_probe(score: Callable[[Sequence[int]], list[float]], vocabulary: int, dtype: str) -> Probe:
@@ -19,7 +26,8 @@ def make_probe(score: Callable[[Sequence[int]], list[float]], vocabulary: int, d
 def check_probe(probe: Probe, logprobs: Sequence[float]) -> None:
     gap = sum(abs(a - b) for a, b in zip(probe.logprobs, logprobs, strict=True)) / len(logprobs)
     if not gap <= _TOLERANCE[probe.dtype]:
-        raise BadWeightsError(
+        raise ProbeError(
+            probe.dtype,
             f"the probe failed: the sampler's log-probabilities are off by {gap:.3g}, "
-            f"and {probe.dtype} allows {_TOLERANCE[probe.dtype]}"
+            f"and {probe.dtype} allows {_TOLERANCE[probe.dtype]}",
         )

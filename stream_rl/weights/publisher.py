@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Mapping
 
 from stream_rl.storage import checksum
-from stream_rl.stream.events import Delta, WeightFiles
+from stream_rl.stream.ledger_events import Delta, WeightFiles
 from stream_rl.weights import delta
 from stream_rl.weights.snapshot import Snapshot
 from stream_rl.weights.store import DELTA_FILE, WeightStore
@@ -26,7 +26,7 @@ class Publisher:
     def publish(self, snapshot: Snapshot, name: str, beside: Mapping[str, bytes], version: int) -> WeightFiles:
         """Write the snapshot as the file `name`, or else what changed in it. `beside` are small files that go along."""
         folder, whole = self._new_folder(version), snapshot.checksum()
-        if self._last and len(self._last[1].deltas) + 1 < self._full_every:
+        if self._last and len(self._last[1].deltas) + 1 < self._full_every and self._store.holds(self._last[1]):
             changes, before = delta.encode(self._last[0].content, snapshot.content), self._last[1]
         else:
             changes = None

@@ -11,6 +11,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from stream_rl.errors import InputError, StreamRLError, describe
 from stream_rl.storage import sync
+from stream_rl.stream.ledger_events import WeightFiles
 
 DELTA_FILE = "delta.safetensors"
 _PLAIN_NAME = re.compile(r"\w[\w.-]*")
@@ -61,6 +62,13 @@ class WeightStore:
                     os.link(path, target)
                     return
             self._fs.get_file(path, str(target))
+
+    def holds(self, files: WeightFiles) -> bool:
+        """Whether all of a version's files are there. Their content is not checked."""
+        paths = [*((files.folder, name) for name in files.blake3), *((d.folder, DELTA_FILE) for d in files.deltas)]
+        with self._explained("list"):
+            self._fs.invalidate_cache()
+            return all(self._fs.isfile(self._path(*path)) for path in paths)
 
     def folders(self) -> list[str]:
         with self._explained("list"):

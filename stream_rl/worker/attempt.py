@@ -7,7 +7,9 @@ log holds all of its work but the steps in flight.
 
 import asyncio
 import contextlib
+import itertools
 import logging
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -21,6 +23,7 @@ from stream_rl.rollout.episode import CannotContinueError, EpisodeRunner
 from stream_rl.stream import events
 from stream_rl.stream.events import Group, StepsEvent, Try
 from stream_rl.stream.stats import label_of
+from stream_rl.worker.health import Health
 from stream_rl.worker.metrics import WORKER
 from stream_rl.worker.partition import Partition
 
@@ -36,6 +39,7 @@ class Rollout:
     runner: EpisodeRunner
     policy: TokenPolicy
     group_timeout: float
+    health: Health
     verify_sampler: Callable[[], Awaitable[None]]
     unsent: list[tuple[int, events.AttemptReleased]]
     """Releases that the broker did not take, with their partitions."""
@@ -77,7 +81,7 @@ class Attempt:
             await self.partition.catch_up(attempt)
             if not await self._in_time(attempt):
                 reason = f"it took more than rollout.group_timeout ({self._rollout.group_timeout:g} s)"
-                await self._write(events.GroupFailed(self.group.id, reason))
+                await self._write(events.GroupFailed(self.group.id, reason, keeps_episodes=True))
         except (asyncio.CancelledError, StreamRLError):
             await self._release(starting)
             raise
@@ -101,24 +105,43 @@ class Attempt:
                 self._rollout.unsent.remove(release)
 
     async def _episode(self, attempt: int, episode: int) -> None:
-        for retry in range(min(self._history.retries.get(episode, 0), MAX_TRIES - 1), MAX_TRIES):
+        """Try it until it ends by its own doing, or has failed three times without an excuse."""
+        health, now = self._rollout.health, asyncio.get_running_loop().time
+        first = self._history.retries.get(episode, 0)
+        counted, excused, failing_since = 0, False, math.inf
+        for retry in itertools.count(first):
             of = Try(attempt, episode, retry)
-            try:
-                ending, steps = await self._try(of, self._history.logged_steps(episode, retry))
-            except CannotContinueError as error:
-                logger.info("Starting episode %d of task %s again: %s.", episode, self.group.task_id, error)
-                ending, steps = await self._try(of, [])
+            with self._deadline.stopped() if excused else contextlib.nullcontext():
+                async with (
+                    health.next_try(retry - first, excused=excused) if retry > first else contextlib.nullcontext()
+                ):
+                    ending, steps, waited = await self._continue_or_start(of)
+                    health.record(self.group.id, ending, run_has_worked=self.group.min_version > 0)
             if ending.reason is EndReason.SAMPLER_ERROR:
                 await self._rollout.verify_sampler()  # an outage raises here, and is not held against the task
-            final = not ending.reason.worth_retrying or retry + 1 == MAX_TRIES
-            await self._write(events.EpisodeEnded(self.group.id, of, steps, ending, final))
+            failing_since = min(failing_since, now())
+            excused = health.excuses(ending, now() - failing_since)
+            counted += not excused
+            final = not ending.reason.worth_retrying or counted == MAX_TRIES
+            await self._write(events.EpisodeEnded(self.group.id, of, steps, ending, final, waited))
             if final:
                 return
             logger.info("Retrying episode %d of task %s: %s", episode, self.group.task_id, ending.error)
 
-    async def _try(self, of: Try, logged: list[TokenStep]) -> tuple[Ending, int]:
-        """The logged steps are played again first. Once all came out the same, they are written as this try's."""
-        group, taken = self.group, 0
+    async def _continue_or_start(self, of: Try) -> tuple[Ending, int, float]:
+        try:
+            return await self._try(of, self._history.logged_steps(of.episode, of.retry))
+        except CannotContinueError as error:
+            logger.info("Starting episode %d of task %s again: %s.", of.episode, self.group.task_id, error)
+            return await self._try(of, [])
+
+    async def _try(self, of: Try, logged: list[TokenStep]) -> tuple[Ending, int, float]:
+        """The logged steps are played again first. Once all came out the same, they are written as this try's.
+
+        Return the ending, the number of steps, and the seconds that were not spent in the sampler.
+        """
+        group, taken, now = self.group, 0, asyncio.get_running_loop().time
+        began = now()
 
         async def stream(step: TokenStep) -> None:
             nonlocal taken
@@ -136,7 +159,7 @@ class Attempt:
         ending, _ = await self._rollout.runner.run(task, dialogue, stream, continuing=bool(logged))
         if taken < len(logged):
             raise CannotContinueError(f"it ended after {taken} of the {len(logged)} steps that the log holds")
-        return ending, taken
+        return ending, taken, max(0.0, now() - began - dialogue.seconds_sampling)
 
     async def _write(self, *batch: StepsEvent) -> int:
         with self._deadline.stopped():  # an outage is not held against the group

@@ -26,12 +26,16 @@ class History:
     """What earlier attempts at a group left in the log."""
 
     unreleased: set[int] = field(default_factory=set)
-    """Attempts that neither finished the group nor handed it over: their workers died."""
+    """The attempts whose workers died, of those that began since the group last got further.
+
+    A task that kills its workers does so at the same point each time. Workers that are killed from outside do not.
+    """
     finished: set[int] = field(default_factory=set)
     failed: bool = False
     retries: dict[int, int] = field(default_factory=dict)
     """For each episode, how many tries have failed."""
     _steps: dict[Try, list[TokenStep]] = field(default_factory=dict)
+    _furthest: dict[int, int] = field(default_factory=dict)
 
     def add(self, offset: int, event: StepsEvent) -> None:
         match event:
@@ -41,10 +45,14 @@ class History:
                 self.unreleased.discard(event.attempt)
             case StepTaken() if event.index == len(self._steps.setdefault(event.of, [])):
                 self._steps[event.of].append(event.step)
+                if event.index >= self._furthest.get(event.of.episode, 0):
+                    self._furthest[event.of.episode] = event.index + 1
+                    self.unreleased.clear()
             case EpisodeEnded(of=of):
                 self._steps.pop(of, None)
                 if event.final:
                     self.finished.add(of.episode)
+                    self.unreleased.clear()
                 else:
                     self.retries[of.episode] = max(self.retries.get(of.episode, 0), of.retry + 1)
             case GroupFailed():

@@ -33,6 +33,7 @@ class Dispatcher:
         self._waiting: list[Attempt] = []
         self._running: dict[asyncio.Task[None], Attempt] = {}
         self._changed = asyncio.Event()
+        rollout.health.on_resume = self._changed.set
 
     def serve(self, version: int) -> None:
         """The sampler has reached this version."""
@@ -57,7 +58,11 @@ class Dispatcher:
             await self._claim({number: hint for number, hint in hints.items() if number not in self._partitions})
             for record, group in delivered:
                 partition = self._partitions[record.partition]
-                if partition.claim.begin(record.offset):
+                if not partition.claim.begin(record.offset):
+                    continue
+                if group.last_version < self._version:  # it is settled, and only its commit was lost
+                    partition.claim.finish(record.offset, group.id)
+                else:
                     self._waiting.append(Attempt(self._rollout, partition, record.offset, group))
                     self._changed.set()
 
@@ -72,12 +77,16 @@ class Dispatcher:
             self._start_what_fits()
 
     def _start_what_fits(self) -> None:
-        """The most urgent groups first. One that needs a newer version waits for it."""
+        """The most urgent groups first. One that needs a newer version waits, and while paused only one runs."""
         self._waiting.sort(key=lambda attempt: (priority(attempt.group), attempt.group.slot))
         busy = sum(attempt.group.episodes for attempt in self._running.values())
         alone = any(attempt.must_run_alone for attempt in self._running.values())
         for attempt in [attempt for attempt in self._waiting if attempt.group.min_version <= self._version]:
-            if alone or busy >= self._concurrency or (attempt.must_run_alone and busy):
+            if (
+                alone
+                or busy >= self._concurrency
+                or (busy and (attempt.must_run_alone or self._rollout.health.problem))
+            ):
                 return
             self._waiting.remove(attempt)
             self._running[task := asyncio.create_task(attempt.run())] = attempt
@@ -98,7 +107,7 @@ class Dispatcher:
         for number, offset in offsets.items():
             self._partitions[number] = Partition(self._log, self._writer, self._topics.steps, number, offset)
         if offsets:
-            async for record, event in read_events(self._log, self._topics.steps, STEPS, offsets):
+            async for record, event in read_events(self._log, self._topics.steps, STEPS, offsets, skip_deleted=True):
                 self._partitions[record.partition].claim.recall(record.offset, event)
 
     async def _drop(self, numbers: set[int]) -> None:

@@ -20,6 +20,7 @@ from stream_rl.config.checks import require_trainable
 from stream_rl.cpu.allocator import return_freed_memory
 from stream_rl.errors import StreamRLError
 from stream_rl.inference.base import SamplerError
+from stream_rl.retrying import Reminder
 from stream_rl.rollout.dialogue import TokenPolicy
 from stream_rl.rollout.episode import EpisodeRunner
 from stream_rl.run_folder import RunFolder
@@ -29,9 +30,11 @@ from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.topics import Topics, ensure_topics
 from stream_rl.telemetry.server import serving
 from stream_rl.weights.cache import WeightCache, own_folder
+from stream_rl.weights.probe import ProbeError
 from stream_rl.weights.store import BadWeightsError, StoreError, WeightStore
 from stream_rl.worker.attempt import Rollout
 from stream_rl.worker.dispatcher import Dispatcher
+from stream_rl.worker.health import Health
 from stream_rl.worker.metrics import WORKER
 from stream_rl.worker.partition import message
 from stream_rl.worker.watcher import Fetch, WeightWatcher
@@ -75,6 +78,8 @@ class Worker:
         self._name = f"{socket.gethostname()}:{os.getpid()}"
         self._unsent: list[tuple[int, AttemptReleased]] = []
         self._bad_loads = 0
+        self._health = Health(config.train.groups_per_update)
+        self._warn = Reminder(logger, "This worker takes no tasks until it can sample again: %s.")
 
     async def run(self) -> None:
         await run_beside(through_outages(self._session), watch_topics(self._log, self._config))
@@ -107,19 +112,25 @@ class Worker:
     async def _work(self, watcher: WeightWatcher, writer: Writer) -> None:
         """Hold partitions for as long as the sampler can sample."""
         settings, topics = self._config.rollout, self._topics
-        rollout = Rollout(self._name, self._runner, self._policy, settings.group_timeout, watcher.verify, self._unsent)
+        rollout = Rollout(
+            self._name, self._runner, self._policy, settings.group_timeout, self._health, watcher.verify, self._unsent
+        )
         async with self._log.member(topics.ready, topics.worker_group) as member:
             groups = Dispatcher(self._log, topics, member, writer, rollout, settings.concurrency)
             await run_beside(watcher.follow(groups.serve), groups.run())
 
     async def _sit_out(self, error: StreamRLError) -> None:
-        """A sampler or a store may come back, so that is waited for. Weights that stay wrong need a person."""
+        """A sampler or a store may come back, and a learner that starts publishes its version again, in its own dtype.
+
+        So all that is waited for. A sampler that has the right files and still fails the probe needs a person.
+        """
         WORKER.sits_out(str(error), bad_weights=isinstance(error, BadWeightsError))
-        self._bad_loads += isinstance(error, BadWeightsError)
+        self._bad_loads += isinstance(error, ProbeError) and error.dtype == self._policy.sampler.dtype
         if self._bad_loads >= _MAX_BAD_LOADS:
             raise StreamRLError(
                 f"This worker cannot serve the run's weights: {error}. "
-                "Check that model.name, model.dtype, model.lora and weights.store match the learner's."
+                "Check that model.name and model.lora match the learner's."
             )
-        logger.warning("This worker takes no tasks until it can sample again: %s.", error)
+        hint = ". Check that model.dtype and weights.store match the learner's" * isinstance(error, BadWeightsError)
+        self._warn(f"{error}{hint}")
         await asyncio.sleep(_RETRY_DELAY)

@@ -11,12 +11,18 @@ from stream_rl.telemetry.stopwatch import Stopwatch
 
 class WorkerMetrics:
     def __init__(self) -> None:
-        self.problem = "it serves no version yet"
+        self._sits_out = "it serves no version yet"
+        self.paused = ""
+        """The error that most episodes fail with, while the worker waits for one to succeed."""
         self.groups = Stopwatch()
         """Runs for each group that the worker is sampling."""
         self._version: int | None = None
         self._steps = self._tokens = self._tool_errors = self._bad_loads = self._transfers = 0
         self._transfer_seconds = 0.0
+
+    @property
+    def problem(self) -> str:
+        return self._sits_out or (self.paused and f"it is paused, because {self.paused}")
 
     def count(self, step: TokenStep) -> None:
         self._steps += 1
@@ -24,10 +30,10 @@ class WorkerMetrics:
         self._tool_errors += step.tool_errors
 
     def serves(self, version: int) -> None:
-        self._version, self.problem = version, ""
+        self._version, self._sits_out = version, ""
 
     def sits_out(self, problem: str, *, bad_weights: bool) -> None:
-        self.problem = problem
+        self._sits_out = problem
         self._bad_loads += bad_weights
 
     def transferred(self, seconds: float) -> None:

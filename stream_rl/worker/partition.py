@@ -28,7 +28,8 @@ class Partition:
         """Learn what other workers wrote up to this offset. As a rule they wrote nothing, and this costs nothing."""
         async with self._reading:
             if self.claim.known <= offset:
-                async for record, event in read_events(self._log, self._topic, STEPS, {self.number: self.claim.known}):
+                unseen = {self.number: self.claim.known}
+                async for record, event in read_events(self._log, self._topic, STEPS, unseen, skip_deleted=True):
                     self.claim.recall(record.offset, event)
 
 

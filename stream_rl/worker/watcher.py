@@ -11,8 +11,8 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from stream_rl.inference.base import Sampler
-from stream_rl.stream.events import Version, WeightFiles
 from stream_rl.stream.ledger import LedgerFollower
+from stream_rl.stream.ledger_events import Version, WeightFiles
 from stream_rl.weights.probe import check_probe
 from stream_rl.weights.store import BadWeightsError
 from stream_rl.worker.metrics import WORKER
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 class WeightWatcher:
-    def __init__(self, follower: LedgerFollower, updates: int, sampler: Sampler, fetch: Fetch) -> None:
+    def __init__(self, follower: LedgerFollower, updates: int | None, sampler: Sampler, fetch: Fetch) -> None:
         self._follower = follower
         self._ledger = follower.ledger
         self._updates = updates

@@ -110,3 +110,43 @@ async def test_tls_and_sasl(tmp_path):
             await log(ca_file=None).check()
         with pytest.raises(StreamRLError, match="Cannot reach Kafka .* over PLAINTEXT"):
             await log(security_protocol="PLAINTEXT", connect_timeout=2).check()
+
+
+TOKENS = """
+import base64, json, time
+
+def token(subject="ada"):
+    parts = {"alg": "none"}, {"sub": subject, "iat": time.time() - 5, "exp": time.time() + 600}
+    return "".join(base64.urlsafe_b64encode(json.dumps(part).encode()).decode().rstrip("=") + "." for part in parts)
+
+async def later():
+    return token()
+
+def broken():
+    raise RuntimeError("the identity provider is down")
+"""
+
+
+async def test_oauthbearer(tmp_path):
+    """Kafka's own validator for unsigned tokens stands in for an identity provider."""
+    port, login = free_port(), "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required"
+    settings = {
+        "listeners": f"SASL_PLAINTEXT://127.0.0.1:{port}",
+        "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT",
+        "sasl.enabled.mechanisms": "OAUTHBEARER",
+        "listener.name.sasl_plaintext.oauthbearer.sasl.jaas.config": f'{login} unsecuredLoginStringClaim_sub="kafka";',
+    }
+    (tmp_path / "tokens.py").write_text(TOKENS)
+
+    def log(name):
+        config = {"security_protocol": "SASL_PLAINTEXT", "sasl_mechanism": "OAUTHBEARER", "connect_timeout": 3}
+        return KafkaLog(
+            f"127.0.0.1:{port}", KafkaConfig(**config, token_provider=name and f"{tmp_path}/tokens.py:{name}")
+        )
+
+    async with EmbeddedBroker(tmp_path).serve(settings=settings):
+        assert await round_trip(log("token"), b"1") == [b"1"] and await round_trip(log("later"), b"2") == [b"1", b"2"]
+        with pytest.raises(StreamRLError, match="token_provider .* raised RuntimeError: the identity provider is down"):
+            await log("broken").check()
+    with pytest.raises(InputError, match="needs kafka.token_provider"):
+        log(None)

@@ -33,7 +33,7 @@ def test_two_workers_keep_the_staleness_bound(config_file, run, broker, stalenes
     overrides = [f"broker={broker}", "rollout.workers=2", f"rollout.max_staleness={staleness}", "train.updates=40"]
     result = stream_rl("train", config_file, *overrides)
     report = audit(run)
-    assert report["max_staleness"] == staleness
+    assert min(1, staleness) <= report["max_staleness"] <= staleness  # beyond 1, the bound is used only if needed
     assert report["trained"] + report["no_signal"] == report["published"] == 120
     assert [report[key] for key in ("lost", "trained_twice", "pending", "failed", "version")] == [0, 0, 0, 0, 40]
     for name in ("worker-0", "worker-1"):  # each swapped weights, and ended by itself

@@ -13,7 +13,7 @@ from stream_rl.config import load_config
 from stream_rl.errors import StreamRLError
 from stream_rl.launcher.summary import before_and_after, summarize
 from stream_rl.run_folder import RunFolder
-from stream_rl.stream import events
+from stream_rl.stream import events, ledger_events
 from stream_rl.stream.events import Try
 from stream_rl.update.checkpoints import Checkpoints
 from tests.support import ROOT
@@ -22,7 +22,9 @@ from tests.support.batches import Experiment, random_batch, weights_of
 from tests.support.models import tiny_model
 
 GOLDEN = ROOT / "tests" / "golden"
-FILES = events.WeightFiles("run-000001-abc", {"model.safetensors": "00ff"}, [events.Delta("run-2-d", "01", "02")])
+FILES = ledger_events.WeightFiles(
+    "run-000001-abc", {"model.safetensors": "00ff"}, [ledger_events.Delta("run-2-d", "01", "02")]
+)
 SAMPLES = {
     "READY": [made.group()],
     "STEPS": [
@@ -32,12 +34,12 @@ SAMPLES = {
         events.GroupFailed("b0-0", "why"),
     ],
     "LEDGER": [
-        events.RunOpened("run", "model", 1, made.version(0)),
-        events.Updated(
-            made.version(1, FILES), [events.Outcome("b0-0", "t", "trained", "", [Try(3, 1, 0)])], {}, {"a": 1}
+        ledger_events.RunOpened("run", "model", 1, made.version(0)),
+        ledger_events.Updated(
+            made.version(1, FILES), [ledger_events.Outcome("b0-0", "t", "trained", "", [Try(3, 1, 0)])], {}, {"a": 1}
         ),
-        events.Validated(1, {"pass_at_1": 0.5}),
-        events.RunEnded(1, "why"),
+        ledger_events.Validated(1, {"pass_at_1": 0.5}),
+        ledger_events.RunEnded(1, "why"),
     ],
     "DEAD_LETTERS": [events.DeadLetter.of("run.tasks", Record(0, 4, b"k", b"{\xff"), "why")],
 }
@@ -51,7 +53,9 @@ def golden_model():
 @pytest.mark.parametrize("topic", SAMPLES)
 def test_schema_1_events_still_decode(topic):
     stored = msgspec.json.decode((GOLDEN / "events-1.json").read_bytes(), type=dict[str, list[bytes]])
-    assert [getattr(events, topic).decode(value) for value in stored[topic]] == SAMPLES[topic]
+    assert [
+        getattr(ledger_events if topic == "LEDGER" else events, topic).decode(value) for value in stored[topic]
+    ] == SAMPLES[topic]
 
 
 def test_a_checkpoint_under_another_versions_name_is_not_restored(tmp_path, warnings):
@@ -85,8 +89,8 @@ def test_unknown_fields_are_ignored():
 
 @pytest.mark.parametrize("rest", [{"group": "g", "reason": "why"}, {"group": 5}])
 def test_a_newer_schema_is_refused_by_name(rest):
-    with pytest.raises(StreamRLError, match="GroupFailed event of schema 2"):
-        events.STEPS.decode(msgspec.msgpack.encode({"type": "GroupFailed", "schema": 2} | rest))
+    with pytest.raises(StreamRLError, match="GroupFailed event of schema 3"):
+        events.STEPS.decode(msgspec.msgpack.encode({"type": "GroupFailed", "schema": 3} | rest))
 
 
 @pytest.mark.parametrize("garbage", [None, b"", b"\x80\x04cos\nsystem\n", b"{}", b"\x91" * 100_000], ids=range(5))

@@ -206,10 +206,10 @@ async def test_a_torn_checkpoint_is_passed_over_and_written_again(make_config, w
     torn = RunFolder(run.config).checkpoints / "000003" / file
     torn.write_bytes(torn.read_bytes()[:-64] + bytes(64))  # the right size, with a block that never reached the disk
     with pytest.raises(StreamRLError, match="checksum|Cannot read the checkpoint"):
-        export(run.config, 3, None)
+        export(run.config, "3", None)
     run = Cluster(make_config("train.checkpoint_every=1", "train.updates=4"), run.log)
     assert (await run.run()).trained == 12 and "damaged checkpoint" in warnings()
-    assert (await replay(run.config, run.log, [], None)).identical and export(run.config, 3, None)
+    assert (await replay(run.config, run.log, [], None)).identical and export(run.config, "3", None)
 
 
 @pytest.mark.parametrize("topic", ["steps", "weights"])

@@ -3,7 +3,8 @@ import pytest
 from stream_rl.broker.log import Message
 from stream_rl.broker.memory import MemoryLog
 from stream_rl.insight.audit import audit
-from stream_rl.stream.events import LEDGER, READY, STEPS, Outcome, RunOpened, Try, Updated
+from stream_rl.stream.events import READY, STEPS, Try
+from stream_rl.stream.ledger_events import LEDGER, Outcome, RunOpened, Updated
 from stream_rl.stream.topics import Topics
 from tests.support.events import episode, group, version
 

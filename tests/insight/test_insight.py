@@ -26,9 +26,10 @@ from stream_rl.insight.queues import Queues
 from stream_rl.insight.report import render
 from stream_rl.insight.status import judge
 from stream_rl.insight.turns import Turn, TurnReader
-from stream_rl.stream import events
-from stream_rl.stream.events import LEDGER, READY, STEPS, Round, Try
+from stream_rl.stream import events, ledger_events
+from stream_rl.stream.events import READY, STEPS, Round, Try
 from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.ledger_events import LEDGER
 from stream_rl.stream.topics import Topics, ensure_topics
 from tests.rollout.test_episode import CALL, tools
 from tests.rollout.test_transcript import GAME, TEMPLATES, real_template
@@ -75,11 +76,11 @@ async def write_run(config, log):
     await ensure_topics(log, config)
     for entry in SCRIPT:
         await write_group(log, topics, *entry)
-    failed = [events.Outcome("b3-0", "task-3", "failed", HOSTILE, [])]
+    failed = [ledger_events.Outcome("b3-0", "task-3", "failed", HOSTILE, [])]
     ledger = [
-        events.RunOpened("run", "model", 1, made.version(0)),
-        *(events.Validated(v, {"pass_at_1": v / 4, "reward": v / 4, "tasks": 1}) for v in (0, 4)),
-        *(events.Updated(made.version(v), failed * (v == 4), {}, ROW | {"seconds": v}) for v in range(1, 5)),
+        ledger_events.RunOpened("run", "model", 1, made.version(0)),
+        *(ledger_events.Validated(v, {"pass_at_1": v / 4, "reward": v / 4, "tasks": 1}) for v in (0, 4)),
+        *(ledger_events.Updated(made.version(v), failed * (v == 4), {}, ROW | {"seconds": v}) for v in range(1, 5)),
     ]
     async with log.writer() as writer:
         await writer.write([Message(topics.weights, LEDGER.encode(event)) for event in ledger])
@@ -227,11 +228,11 @@ BATCH, NEXT, VALIDATION = Round(1), Round(2), Round(1, True)
 def test_status(make_config, given, state, bottleneck):
     ledger, get = Ledger(""), given.get
     if get("opened", True):
-        ledger.apply(events.RunOpened("run", "model", 1, made.version(0)))
+        ledger.apply(ledger_events.RunOpened("run", "model", 1, made.version(0)))
         row = ROW | {"seconds": get("seconds", 10), "idle_seconds": get("idle", 0)}
-        ledger.apply(events.Updated(made.version(1), [], {}, row))
+        ledger.apply(ledger_events.Updated(made.version(1), [], {}, row))
     if get("ended"):
-        ledger.apply(events.RunEnded(1, "why"))
+        ledger.apply(ledger_events.RunEnded(1, "why"))
     queues = Queues(get("waiting", 0), Counter(get("open", [])), Counter(get("unsampled", [])), 0, get("workers", 1))
     status = judge(make_config("data.train=null"), ledger, queues, get("quiet", 1), stopped=get("stopped", False))
     assert (status.state, status.bottleneck) == (state, bottleneck)
@@ -273,7 +274,7 @@ async def test_inspect_follows_a_run_to_its_end(deployed, tmp_path):
         await write_group(log, topics, Round(5), {"question": "right"}, [r"\boxed{42}"])
         await until(lambda: "b5-0" in output.read_text())
         async with log.writer() as writer:
-            await writer.write([Message(topics.weights, LEDGER.encode(events.RunEnded(4, "why")))])
+            await writer.write([Message(topics.weights, LEDGER.encode(ledger_events.RunEnded(4, "why")))])
         assert await asyncio.to_thread(process.wait, 60) == 0
     assert re.findall(r"episode (\S+)", output.read_text()) == ["v4-0/0", "b5-0/0"]
 

@@ -3,17 +3,15 @@ from hypothesis import strategies as st
 
 from stream_rl.episodes import EndReason
 from stream_rl.learner.assembler import Assembler
-from stream_rl.stream.events import GroupFailed, Round, Try
-from stream_rl.worker.claims import Claim
+from stream_rl.stream.events import GroupFailed, Try
 from tests.support.events import episode, group
 
 
 def assemble(events, *groups):
     assembler = Assembler()
-    for expected in groups or [group()]:
-        assembler.expect(expected)
-    completions = sum(assembler.add(event) for event in events)
-    return assembler.take(Round(0)), completions
+    expected = [assembler.expect(one) for one in groups or [group()]]
+    completions = sum(assembler.add(event) is not None for event in events)
+    return expected if all(assembled.complete for assembled in expected) else None, completions
 
 
 @given(st.randoms())
@@ -32,12 +30,15 @@ def test_racing_attempts_and_repeats_give_whole_episodes_and_the_first_to_end_wi
         assert [step.reply[0] for step in whole.steps] == [of.attempt] * 2
 
 
-def test_a_batch_waits_for_every_slot_and_a_failed_group_fills_one():
-    groups = [group(slot=1, size=2), group(slot=0, size=2)]
+def test_a_failed_group_is_complete_and_one_at_its_deadline_keeps_its_episodes():
+    groups = [group(slot=0, size=2), group(slot=1, size=2)]
     events = episode(Try(0, 0, 0)) + episode(Try(0, 1, 0))
     assert assemble(events, *groups)[0] is None
     batch, _ = assemble([*events, GroupFailed("b0-1", "too slow")], *groups)
     assert [(assembled.group.slot, assembled.why_failed) for assembled in batch] == [(0, ""), (1, "too slow")]
+    for keeps in (False, True):
+        (assembled,), _ = assemble([*episode(Try(0, 0, 0)), GroupFailed("b0-0", "late", keeps), *episode(Try(0, 1, 0))])
+        assert (len(assembled.graded), assembled.why_incomplete or assembled.why_failed) == (keeps, "late")
 
 
 def test_a_failed_try_is_replaced_and_a_failed_episode_is_left_out():
@@ -54,13 +55,3 @@ def test_one_episode_that_finds_the_task_bad_fails_the_group():
 def test_a_gap_or_a_token_that_is_too_old_is_never_trained():
     assert "lacks steps" in assemble(episode(Try(0, 0, 0))[1:])[0][0].why_failed
     assert "older than version 1" in assemble(episode(Try(0, 0, 0)), group(min_version=1))[0][0].why_failed
-
-
-def test_a_worker_commits_only_below_its_lowest_unfinished_group():
-    claim = Claim(0)
-    assert [claim.begin(offset) for offset in (3, 5, 6, 5)] == [True, True, True, False]
-    points = []
-    for offset in (5, 3, 6):
-        claim.finish(offset, "group")
-        points.append(claim.commit_point)
-    assert points == [3, 6, 7]

@@ -9,36 +9,36 @@ from stream_rl import TaskError
 from stream_rl.broker.log import Record
 from stream_rl.config import Config
 from stream_rl.learner.scheduler import Scheduler
+from stream_rl.stream import inbox
+from stream_rl.stream.ledger_events import FeedState
 
 
 def scheduler(staleness=1, tasks=0, partitions=4):
     values = {"rollout": {"max_staleness": staleness}, "train": {"updates": 10, "groups_per_update": 3}}
-    made = Scheduler(msgspec.convert(values, Config), partitions)
+    made = Scheduler(msgspec.convert(values, Config), partitions, FeedState(), now=0)
     for offset in range(tasks):
         made.offer(Record(0, offset, None, b"{}"), now=0)
     return made
 
 
-def admit_all(scheduler, version, now=0):
-    return [placement for batch in iter(lambda: scheduler.admit(version, now, {}), []) for placement in batch]
+def admit(scheduler, count, version=0):
+    return scheduler.admit(count, version, Counter())
 
 
-@given(st.integers(0, 5), st.lists(st.integers(0, 12)).map(sorted))
-def test_a_batch_is_admitted_as_soon_as_it_cannot_go_stale(staleness, versions):
-    subject, admitted = scheduler(staleness, tasks=100), []
-    for version in versions:
-        admitted += [group for _, group in admit_all(subject, version)]
-        assert subject.next_batch == min(version + staleness + 1, 10)
-        assert all(group.round.version - staleness <= group.min_version <= version for group in admitted)
-    assert [group.origin.offset for group in admitted] == list(range(len(admitted)))
+@given(st.integers(0, 5), st.lists(st.integers(0, 12)).map(sorted), st.integers(0, 4))
+def test_tasks_are_admitted_in_order_and_are_due_before_they_can_go_stale(staleness, versions, count):
+    subject = scheduler(staleness, tasks=1000)
+    admitted = [(version, group) for version in versions for _, group in admit(subject, count, version)]
+    assert all(group.due - staleness <= group.min_version == version <= group.due for version, group in admitted)
+    assert [group.origin.offset for _, group in admitted] == list(range(count * len(versions)))
+    assert len({group.id for _, group in admitted}) == len(admitted)
 
 
-def test_a_batch_closes_short_once_the_inbox_has_been_quiet():
+def test_the_inbox_is_dry_once_it_has_been_quiet():
     subject = scheduler(tasks=1)
     subject.offer(Record(0, 1, None, b"{}"), now=50)
-    assert admit_all(subject, 0, now=109) == []
-    assert [group.round_size for _, group in admit_all(subject, 0, now=110)] == [2, 2]
-    assert admit_all(subject, 0, now=1000) == []
+    assert not subject.is_dry(now=1000) and len(admit(subject, 3)) == 2
+    assert [subject.is_dry(now) for now in (109, 110)] == [False, True]
 
 
 def test_the_same_key_is_the_same_task():
@@ -53,7 +53,7 @@ def test_the_same_key_is_the_same_task():
 def test_a_slow_partition_gets_less_work():
     subject, given_to = scheduler(staleness=0, tasks=30, partitions=2), Counter()
     for version in range(10):
-        for partition, _ in admit_all(subject, version):
+        for partition, _ in admit(subject, 3, version):
             given_to[partition] += 1
             if partition == 0:
                 subject.finished(partition)
@@ -65,13 +65,20 @@ def test_a_restored_scheduler_goes_on_where_the_last_stopped():
     for offset in range(7):
         first.offer(Record(0, offset, f"k{offset}".encode(), b"{}"), 0)
     second = scheduler()
-    for placement in admit_all(first, 0):
+    for placement in admit(first, 6):
         second.restore(placement, in_flight=True)
-    assert (second.next_batch, second.inbox_offsets) == (2, {0: 6})
+    second.inbox = inbox.Inbox(first.inbox.pack(leaving_out=first.queued))
+    assert (second.next_place, second.inbox_offsets) == ((1, 3), {0: 6})
     for offset in range(6, 20):
         second.offer(Record(0, offset, f"k{offset % 10}".encode(), b"{}"), 0)
-    assert admit_all(second, 0) == []
-    assert [group.task_id for _, group in admit_all(second, 9, now=100)] == ["k6", "k7", "k8", "k9"]
+    assert [group.task_id for _, group in admit(second, 99)] == ["k6", "k7", "k8", "k9"]
+
+
+def test_only_the_last_ids_are_remembered(monkeypatch):
+    monkeypatch.setattr(inbox, "RECENT_IDS", 5)
+    monkeypatch.setattr(inbox, "_QUEUED", 0)
+    known = scheduler(tasks=8).inbox
+    assert [f"@0:{offset}" in known for offset in range(8)] == [False] * 3 + [True] * 5
 
 
 def test_a_full_inbox_stays_in_kafka():

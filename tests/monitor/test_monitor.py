@@ -10,6 +10,7 @@ import pytest
 from stream_rl.broker.kafka import KafkaLog
 from stream_rl.broker.log import Message
 from stream_rl.episodes import LOGPROB, TOKEN, Ending, EndReason, TokenStep, pack
+from stream_rl.monitor.horizon import KEPT_ROUNDS
 from stream_rl.monitor.metrics import MAX_SOURCES, MonitorMetrics
 from stream_rl.monitor.tallies import TALLIES, GroupTally, Sums, Totals, Window
 from stream_rl.stream.events import READY, STEPS, AttemptStarted, EpisodeEnded, Round, StepTaken, Try
@@ -147,3 +148,30 @@ async def test_faust_reads_our_events_into_a_table(broker, config_file, make_con
     with started("monitor", config_file, f"broker={broker}", output=tmp_path / "monitor.log") as monitor:
         await until(both_have_ended)
     assert {group: tally.ended[0].sums.steps for group, tally in table.items()} == {"a": 2, "b": 1}
+
+
+@pytest.mark.slow
+async def test_its_table_stays_bounded_and_old_figures_stay_right(broker, config_file, make_config, tmp_path):
+    config, output = make_config(f"broker={broker}"), tmp_path / "monitor.log"
+    log, topics = KafkaLog(broker, config.kafka), Topics(config.run.name)
+    await ensure_topics(log, config)
+
+    async def has_tallied(versions):
+        await asyncio.sleep(0.3)
+        stats = await published_stats(log, topics)
+        return [stats.get(f"train/{version}/unknown", {}).get("episodes") for version in versions] == [2] * len(
+            versions
+        )
+
+    for rounds in (range(500), range(500, 520)):
+        async with log.writer() as writer:
+            events = [(slot, made.episode(Try(0, 0, 0), f"b{n}-{slot}", version=n)) for n in rounds for slot in (0, 1)]
+            await writer.write(
+                [Message(topics.steps, STEPS.encode(e), None, slot) for slot, own in events for e in own]
+            )
+        with started("monitor", config_file, f"broker={broker}", output=output) as monitor:
+            await until(lambda last=rounds.stop: has_tallied(range(last)))
+            await asyncio.sleep(2)
+            monitor.terminate()
+            await asyncio.to_thread(monitor.wait, 60)
+    assert f"Recovered the tallies of {2 * (KEPT_ROUNDS + 1)} groups" in output.read_text()

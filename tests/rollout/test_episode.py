@@ -1,9 +1,11 @@
 import asyncio
 import threading
+import urllib.error
 
+import httpx
 import pytest
 
-from stream_rl import BaseEnv, Tool, ToolAgent, ToolEnvironment, math_reward_fn
+from stream_rl import BaseEnv, Tool, ToolAgent, ToolEnvironment, ToolUnavailableError, math_reward_fn
 from stream_rl.episodes import EndReason
 from stream_rl.inference.base import SamplerError
 from stream_rl.rollout.blueprint import Blueprint
@@ -129,3 +131,29 @@ async def test_async_methods_final_reward_and_the_agents_trajectory():
         (0.25, 2.25, False, {"said": "a"}),
         (2.0, 2.0, True, {"said": "b"}),
     ]
+
+
+async def test_the_wait_for_a_sandbox_does_not_count_against_the_timeout(monkeypatch):
+    monkeypatch.setattr("stream_rl.sandbox.runner._slots", slots := threading.Semaphore(0))
+    threading.Timer(3, slots.release).start()
+    call = '<tool_call>{"name": "python", "arguments": {"code": "6 * 7"}}</tool_call>'
+    episode, sampler = await play(tools(tools=["python"]), [call, r"\boxed{42}"], env_timeout=2)
+    assert episode.ending.reason is EndReason.DONE and "42" in str(sampler.trajectory.steps[1].observation)
+
+
+@pytest.mark.parametrize(
+    ("error", "outage"),
+    [
+        (ConnectionResetError(), True),
+        (httpx.ReadTimeout("slow"), True),
+        (ToolUnavailableError("down"), True),
+        (urllib.error.HTTPError("url", 503, "busy", {}, None), True),
+        (urllib.error.HTTPError("url", 404, "no", {}, None), False),
+        (KeyError("answer"), False),
+    ],
+)
+async def test_an_error_that_says_that_a_service_is_away_is_known_as_such(error, outage):
+    def judge(task_info, action):
+        raise RuntimeError("the judge failed") from error
+
+    assert (await play(tools(reward_fn=judge), ["hi"]))[0].ending.outage == outage

@@ -8,7 +8,7 @@ import msgspec
 from stream_rl.episodes import Ending, EndReason
 from stream_rl.inference.base import Reply
 from stream_rl.rollout.episode import CannotContinueError
-from stream_rl.stream.events import Probe, Version, WeightFiles
+from stream_rl.stream.ledger_events import Probe, Version, WeightFiles
 from stream_rl.update.updater import UpdateResult
 from stream_rl.weights.store import BadWeightsError
 
@@ -24,7 +24,7 @@ def has_signal(task_id):
 
 class Disk:
     def __init__(self):
-        self.checkpoints, self.files = {0: 0}, {}
+        self.checkpoints, self.files, self.request = {0: 0}, {}, None
 
     async def fetch(self, files):
         if int(files.folder) not in self.files:
@@ -42,7 +42,26 @@ class Backend:
         self.weights = self.disk.checkpoints[version]
         return version
 
-    async def update(self, batch, hyper, threads=0):
+    async def roll_back(self, to, number):
+        self.weights = self.disk.checkpoints[to]
+
+    def rollback_request(self):
+        return self.disk.request
+
+    def close_rollback_request(self, request):
+        if self.disk.request == request and not self.connection.process.dead:
+            self.disk.request = None
+
+    def screen(self, batch):
+        for assembled in batch:
+            assembled.set_aside = {
+                of: "it broke" for of, episode in assembled.graded if episode.steps[0].reply[0] == 97
+            }
+
+    async def is_in_store(self, version):
+        return version.files is None or int(version.files.folder) in self.disk.files
+
+    async def update(self, batch, hyper, number, threads=0):
         await asyncio.sleep(0.05)
         signals = [bool(group.graded) and has_signal(group.group.task_id) for group in batch]
         if any(signals):
@@ -65,6 +84,7 @@ class Backend:
     async def checkpoint(self, number):
         await self.connection.cross()
         self.disk.checkpoints[number] = self.weights
+        return max(version for version in self.disk.checkpoints if version < number)
 
     save_model = checkpoint
 
@@ -83,7 +103,7 @@ class Reporter:
 
 
 class Sampler:
-    max_length = 1000
+    max_length, dtype = 1000, "float32"
 
     def __init__(self, rng):
         self.rng, self.weights, self.version, self.running = rng, 0, None, asyncio.Event()
@@ -120,7 +140,7 @@ class Chat:
 
 
 class Runner:
-    """A task says how many steps it takes, and whether its environment is replayable, only claims so, or fails."""
+    """A task says how many steps it takes, and what kind of trouble its environment makes."""
 
     def __init__(self, rng):
         self.rng = rng
@@ -128,6 +148,7 @@ class Runner:
     async def run(self, task, dialogue, on_step, *, continuing):
         if continuing and task["kind"] == "not replayable":
             raise CannotContinueError("its environment is not replayable")
+        await asyncio.sleep(self.rng.choice([0, 3]) if task["kind"] == "slow" else 0)
         messages = ["?"]
         for _ in range(task["steps"]):
             dialogue.prepare(messages)

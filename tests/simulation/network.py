@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 
 from stream_rl.broker.log import OutageError
+from stream_rl.run_folder import RollbackRequest
 
 SESSION_TIMEOUT = 0.4
 
@@ -25,6 +26,10 @@ class Connection:
             process.freeze(world.rng.uniform(0.1, 1.5))
         elif world.strikes("sigterm", risk):
             process.task.cancel()
+        elif world.strikes("rollback", risk * 0.3):
+            world.disk.request = RollbackRequest(str(world.rng.random()), world.rng.choice([*world.disk.checkpoints]))
+        elif world.strikes("lost weights", risk * 0.3):
+            world.disk.files.clear()
         await process.thawed.wait()
         if process.dead or world.strikes("outage", risk):
             raise OutageError("The simulated broker is away.")
@@ -33,6 +38,14 @@ class Connection:
         await self.cross(0.2)
         return await self.log.partition_counts()
 
+    async def held_offsets(self, topic):
+        await self.cross(0.1)
+        return await self.log.held_offsets(topic)
+
+    async def delete_before(self, topic, offsets):
+        await self.cross()
+        await self.log.delete_before(topic, offsets)
+
     @contextlib.asynccontextmanager
     async def writer(self, transactional_id=None):
         await self.cross()
@@ -40,9 +53,9 @@ class Connection:
             yield Writer(self, inner, transactional_id)
 
     @contextlib.asynccontextmanager
-    async def reader(self, topic, start=None):
+    async def reader(self, topic, start=None, **options):
         await self.cross(0.2)
-        async with self.log.reader(topic, start) as inner:
+        async with self.log.reader(topic, start, **options) as inner:
             yield Reader(self, inner)
 
     @contextlib.asynccontextmanager
@@ -69,7 +82,9 @@ class Writer:
                 world.time_out(self.transactional_id, self.inner)
             if not self.transactional_id and world.strikes("duplicate", 3.0):
                 await self.inner.write(part)
+                await world.archive(part)
             offsets += await self.inner.write(part)
+            await world.archive(part)
         await connection.cross(risk)
         return offsets
 

@@ -6,15 +6,19 @@ import pytest
 from stream_rl.broker.log import OutageError
 from stream_rl.broker.memory import MemoryLog
 from stream_rl.broker.ordered import OrderedWriter
-from stream_rl.learner.loop import Learner
-from stream_rl.learner.scheduler import Scheduler
+from stream_rl.learner import keeper
+from stream_rl.learner.batcher import Batcher
+from stream_rl.learner.feed import Feed
+from stream_rl.learner.recovery import Recovery
+from stream_rl.stream.inbox import Inbox
+from stream_rl.stream.snapshots import trim
 from stream_rl.worker.claims import Claim
 from stream_rl.worker.partition import Partition
 from tests.simulation.world import FAULTS, simulate
 
 
 def test_the_promises_hold_through_every_kind_of_fault():
-    assert {fault for seed in range(150) for fault in simulate(seed).struck} == set(FAULTS)
+    assert {fault for seed in range(150) for fault in simulate(seed).struck} == {*FAULTS, "trimming"}
 
 
 def test_a_lost_admission_is_not_overtaken_by_the_next():
@@ -51,10 +55,15 @@ def unfenced(self, transactional_id=None, writer=MemoryLog.writer):
     return writer(self)
 
 
-def forgetting_the_inbox(self, placement, *, in_flight, restore=Scheduler.restore):
-    restore(self, placement, in_flight=in_flight)
-    self.inbox._digests.clear()
-    self.inbox_offsets.clear()
+async def forgetting_the_inbox(self, restore=Feed.restore):
+    is_whole = await restore(self)
+    self._scheduler.inbox = Inbox()
+    self._scheduler.inbox_offsets.clear()
+    return is_whole
+
+
+def never_waiting(self, version, now, *, no_more_tasks, take=Batcher.take):
+    return take(self, -99, now, no_more_tasks=no_more_tasks) and self._taken.setdefault(version, self._taken.pop(-99))
 
 
 BUGS = {
@@ -65,8 +74,11 @@ BUGS = {
         unfenced,
         "follows version|reopened at|more than one outcome|log no longer holds",
     ),
-    "no redo": (Learner, "_redo", nothing, "weights are not"),
-    "admitting from the start again": (Scheduler, "restore", forgetting_the_inbox, "more than one outcome"),
+    "no redo": (Recovery, "_redo", nothing, "weights are not"),
+    "admitting from the start again": (Feed, "restore", forgetting_the_inbox, "more than one outcome"),
+    "taking the quickest groups": (Batcher, "take", never_waiting, "older than|no outcome|did not end"),
+    "trimming past the checkpoint": (keeper, "trim", lambda log, topics, _: trim(log, topics, 99), "no longer holds"),
+    "a rollback that drops the open tasks": (Feed, "readmissions", lambda *_: [], "have no outcome"),
     "a thawed worker trusting its memory": (Partition, "catch_up", nothing, "sampled again"),
 }
 

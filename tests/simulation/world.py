@@ -15,7 +15,7 @@ from stream_rl.errors import StreamRLError
 from stream_rl.insight.audit import audit
 from stream_rl.learner.loop import Learner
 from stream_rl.rollout.dialogue import Lengths, TokenPolicy
-from stream_rl.stream import events
+from stream_rl.stream import ledger_events
 from stream_rl.stream.events import read_events
 from stream_rl.stream.topics import Topics, ensure_topics
 from stream_rl.worker.loop import Worker
@@ -23,9 +23,20 @@ from tests.simulation import doubles
 from tests.simulation.clock import VirtualLoop
 from tests.simulation.network import SESSION_TIMEOUT, Connection
 
-FAULTS = ["kill", "freeze", "sigterm", "outage", "duplicate", "rebalance", "transaction timeout"]
+FAULTS = [
+    "kill",
+    "freeze",
+    "sigterm",
+    "outage",
+    "duplicate",
+    "rebalance",
+    "transaction timeout",
+    "rollback",
+    "lost weights",
+]
 MOST_FAULTS = 12
-DEADLINE = 120
+DEADLINE = 300
+UPDATES = 7
 
 
 def simulate(seed):
@@ -70,18 +81,24 @@ class World:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         settings = {
-            "kafka": {"partitions": rng.randint(1, 3)},
+            "kafka": {"partitions": rng.randint(1, 3), "keep_updates": rng.choice([None, 1, 2])},
             "rollout": {
                 "workers": rng.randint(1, 3),
                 "group_size": 2,
                 "max_staleness": rng.choice([0, 1, 3]),
                 "concurrency": rng.choice([2, 64]),
             },
-            "train": {"updates": 4, "groups_per_update": 2, "checkpoint_every": rng.randint(1, 4), "val_every": 3},
+            "train": {
+                "updates": UPDATES,
+                "groups_per_update": 2,
+                "checkpoint_every": rng.randint(1, 4),
+                "val_every": 3,
+            },
         }
         self.config = msgspec.convert(settings, Config)
         self.topics, self.log, self.disk = Topics(self.config.run.name), MemoryLog(), doubles.Disk()
-        kinds = ["replayable", "replayable", "not replayable", "random", "flaky"]
+        self.whole_log = MemoryLog()  # a copy from which nothing is deleted
+        kinds = ["replayable", "replayable", "not replayable", "random", "flaky", "slow"]
         tasks = [msgspec.json.encode({"steps": rng.randint(1, 3), "kind": rng.choice(kinds)}) for _ in range(5)]
         self.data = RunData(tasks, tasks[: rng.randint(0, 1)])
         self.rates = {fault: rng.choice([0, 0.003, 0.015]) for fault in FAULTS}
@@ -91,6 +108,10 @@ class World:
         hit = self.struck.total() < MOST_FAULTS and self.rng.random() < self.rates[fault] * risk
         self.struck[fault] += hit
         return hit
+
+    async def archive(self, messages):
+        for message in messages:
+            self.whole_log._append(message)
 
     def time_out(self, transactional_id, writer):
         if self.log._holders[transactional_id] is writer:
@@ -108,7 +129,9 @@ class World:
 
     async def learner(self, log):
         try:
-            await Learner(self.config, log, "run", doubles.Backend(self.disk, log), self.data, doubles.Reporter()).run()
+            await Learner(self.config, log, "run", doubles.Backend(self.disk, log), self.data, doubles.Reporter()).run(
+                self.rng.choice([0, 2])
+            )
         except StreamRLError as error:
             if "in the first batch" in str(error):
                 self.start("learner")
@@ -120,7 +143,8 @@ class World:
         await Worker(self.config, log, doubles.Runner(self.rng), policy, self.disk.fetch).run()
 
     async def run(self):
-        await ensure_topics(self.log, self.config)
+        for log in (self.log, self.whole_log):
+            await ensure_topics(log, self.config)
         for role in ["learner"] + ["worker"] * self.config.rollout.workers:
             self.start(role)
         with contextlib.suppress(TimeoutError):
@@ -144,18 +168,32 @@ class World:
                     raise AssertionError(f"the {process.role} failed: {error}") from error
 
     async def check(self):
-        report = await audit(self.log, self.topics)
-        assert not report.breaches, report.breaches
-        assert (report.version, report.trained + report.no_signal + report.failed, report.pending) == (4, 8, 0)
+        report, trimmed = await audit(self.whole_log, self.topics), await audit(self.log, self.topics)
+        assert not report.breaches and not trimmed.breaches, report.breaches + trimmed.breaches
+        counts = ("published", "trained", "no_signal", "failed", "pending", "version", "rollbacks", "failure_reasons")
+        assert [getattr(trimmed, name) for name in counts] == [getattr(report, name) for name in counts]
         assert set(report.failure_reasons) <= {"it broke", "3 workers died while running it"}, report.failure_reasons
+        self.struck["trimming"] = bool(trimmed.checked_from)
 
-        weights, validated = 0, []
-        async for _, event in read_events(self.log, self.topics.weights, events.LEDGER):
-            if isinstance(event, events.Validated):
+        weights, validated, updated = [0], [], []
+        async for _, event in read_events(self.whole_log, self.topics.weights, ledger_events.LEDGER):
+            if isinstance(event, ledger_events.Validated):
                 validated.append(event.version)
-            elif isinstance(event, events.Updated):
-                if any(outcome.result == "trained" for outcome in event.outcomes):
-                    weights = doubles.trained(weights, [(o.task_id, o.tries) for o in event.outcomes])
-                assert event.version.probe.logprobs == [weights], "the weights are not those of the ledger's batches"
-        assert self.disk.checkpoints[4] == weights, "the final weights are not the published ones"
-        assert validated == ([0, 3, 4] if self.data.val else [])
+            elif isinstance(event, ledger_events.RolledBack):
+                assert event.request, "the log no longer holds what a restart needed"
+                weights.append(weights[event.to])
+            elif isinstance(event, ledger_events.Updated):
+                updated.append(event.version.number)
+                has_gradient = any(outcome.result == "trained" for outcome in event.outcomes)
+                groups = [(outcome.task_id, outcome.tries) for outcome in event.outcomes]
+                weights.append(doubles.trained(weights[-1], groups) if has_gradient else weights[-1])
+            if isinstance(event, ledger_events.Updated | ledger_events.RolledBack | ledger_events.RunOpened):
+                assert event.version.probe.logprobs == weights[-1:], "the weights are not those of the ledger's batches"
+        assert self.disk.checkpoints[report.version] == weights[-1], "the final weights are not the published ones"
+        assert report.trained + report.no_signal + report.failed == 2 * len(updated)
+        if report.rollbacks:  # one may cut a validation short, or come after the last update
+            assert report.version >= UPDATES and len(set(validated)) == len(validated)
+            assert validated[-1:] == ([report.version] if self.data.val else [])
+        else:
+            assert (report.version, report.pending) == (UPDATES, 0)
+            assert validated == ([0, 3, 6, UPDATES] if self.data.val else [])

@@ -23,8 +23,9 @@ class Cluster:
         self.log = log or MemoryLog()
         self.topics = Topics(config.run.name)
 
-    async def learner(self):
-        await run_learner(self.config, self.log)
+    async def learner(self, grace=0):
+        """Without `grace`, cancelling it is as good as a kill."""
+        await run_learner(self.config, self.log, grace=grace)
 
     async def worker(self, tamper=None):
         runner, policy = EpisodeRunner.from_config(self.config), TokenPolicy.from_config(self.config)
@@ -55,7 +56,11 @@ class Cluster:
         return await Ledger.read(self.log, self.topics)
 
     async def events(self, kind, topic=None, codec=STEPS):
-        records = [record async for chunk in read_all(self.log, topic or self.topics.steps) for record in chunk]
+        records = [
+            record
+            async for chunk in read_all(self.log, topic or self.topics.steps, skip_deleted=True)
+            for record in chunk
+        ]
         return [event for _, event in codec.decode_all("", records) if isinstance(event, kind)]
 
     async def until_version(self, number):

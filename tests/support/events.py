@@ -1,7 +1,8 @@
 """Hand-made events."""
 
 from stream_rl.episodes import LOGPROB, TOKEN, Ending, EndReason, Sampling, TokenStep, pack
-from stream_rl.stream.events import EpisodeEnded, Group, Position, Probe, Round, StepTaken, Version
+from stream_rl.stream.events import EpisodeEnded, Group, Position, Round, StepTaken
+from stream_rl.stream.ledger_events import Probe, Version
 
 
 def group(batch=0, slot=0, size=1, offset=0, episodes=2, min_version=0):

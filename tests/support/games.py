@@ -1,9 +1,12 @@
 """Environments for runs of a random model. Configs name this file by its path."""
 
+import builtins
+import contextlib
 import os
 import random
 import threading
 import time
+from pathlib import Path
 
 from stream_rl import BaseEnv
 
@@ -22,6 +25,11 @@ class LetterGame(BaseEnv):
     def step(self, action):
         self.turns += 1
         time.sleep(self.task.get("pause", 0))
+        while not os.path.exists(self.task.get("wait_for", "/")):
+            time.sleep(0.02)
+        with contextlib.suppress(FileNotFoundError):  # the file names the error that an absent judge gives
+            error = Path(self.task.get("away_while", "/no/such/file")).read_text() or "ConnectionError"
+            raise getattr(builtins, error)("the judge is away")
         observation = "Again."
         reward = sum(map(str.isalpha, action)) / (len(action) + 1) + len(action) / 1000
         match self.task.get("trouble"):

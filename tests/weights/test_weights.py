@@ -18,8 +18,9 @@ from stream_rl.model.language_model import LanguageModel
 from stream_rl.model.loading import WEIGHTS_FILE
 from stream_rl.rollout.dialogue import TokenPolicy
 from stream_rl.run_folder import RunFolder
-from stream_rl.stream.events import LEDGER, StepTaken, Updated, Version, WeightFiles
+from stream_rl.stream.events import StepTaken
 from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.ledger_events import LEDGER, Updated, Version, WeightFiles
 from stream_rl.weights import delta
 from stream_rl.weights.cache import WeightCache, own_folder
 from stream_rl.weights.probe import make_probe

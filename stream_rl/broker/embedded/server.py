@@ -42,12 +42,21 @@ _SINGLE_NODE = {
     "share.coordinator.state.topic.replication.factor": "1",
     "share.coordinator.state.topic.min.isr": "1",
     "log.cleaner.dedupe.buffer.size": str(2**21),
+    "offsets.topic.segment.bytes": str(2**22),
+    "transaction.state.log.segment.bytes": str(2**22),
     "log.index.size.max.bytes": str(2**20),
     # After a kill, the node waits for its own old session to lapse before it may register again.
     "broker.session.timeout.ms": "4000",
     "broker.heartbeat.interval.ms": "500",
     "controller.quorum.election.timeout.ms": "300",
 }
+SMALL_SEGMENTS = {
+    "log.segment.bytes": str(2**24),
+    "log.retention.check.interval.ms": "5000",
+    "log.initial.task.delay.ms": "5000",
+    "log.segment.delete.delay.ms": "1000",
+}
+"""For a run that deletes its old records. Kafka frees disk space a whole segment at a time."""
 _LOG4J = """\
 appender.out.type = Console
 appender.out.name = out
@@ -66,6 +75,7 @@ class EmbeddedBroker:
         self._folder = run_dir / "kafka"
         self._address_file = run_dir / "broker.txt"
         self._log = run_dir / "logs" / "kafka.log"
+        self._settings: Mapping[str, str] = {}
         self.process: Child | None = None
 
     @property
@@ -86,7 +96,8 @@ class EmbeddedBroker:
                 raise StreamRLError(f"Another process keeps using the Kafka data in {self._folder}.")
             await asyncio.sleep(0.2)
         try:
-            yield await self._start(settings or {})
+            self._settings = settings or {}
+            yield await self._start(self._settings)
         finally:
             try:
                 if self.process is not None:
@@ -100,7 +111,7 @@ class EmbeddedBroker:
         await self.process.stop()
         if free_port(port := self._last_port()) != port:
             raise StreamRLError(f"Another program took the broker's port {port}. Run the same command to resume.")
-        await self._launch(port, {})
+        await self._launch(port, self._settings)
 
     async def find(self) -> str | None:
         """The address of the broker that another process runs here, once it is up."""

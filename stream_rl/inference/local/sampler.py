@@ -45,6 +45,7 @@ class TransformersSampler:
         tune_for_sampling(model)
         self._model = LanguageModel(model)
         self._end_ids = end_ids
+        self.dtype = str(model.dtype).removeprefix("torch.")
         self.max_length = int(getattr(self._model.config, "max_position_embeddings", None) or 2**31)
         self._capacity = 0
         if self._model.takes_trees:

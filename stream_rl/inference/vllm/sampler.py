@@ -35,14 +35,14 @@ class VllmSampler:
     def __init__(self, config: Config, folder: Path, tokenizer: Any) -> None:
         rollout, text = config.rollout, transformers.AutoConfig.from_pretrained(folder).get_text_config()
         self._config = config
-        self._dtype = config.model.dtype
+        self.dtype: str = config.model.dtype
         self._end_ids = sorted(end_token_ids(folder, tokenizer))
         wanted = rollout.max_prompt_length + rollout.max_response_length
         self.max_length = min(wanted, int(getattr(text, "max_position_embeddings", None) or wanted))
         on_gpu = config.model.device == "cuda"
         self._server = None
         if not rollout.base_url:
-            self._server = VllmServer(config, folder, self._dtype, self.max_length, on_gpu=on_gpu)
+            self._server = VllmServer(config, folder, self.dtype, self.max_length, on_gpu=on_gpu)
         self._client: VllmClient
         self._cleanup = contextlib.AsyncExitStack()
         self._settings: dict[str, Any] = {}
@@ -189,7 +189,7 @@ class VllmSampler:
                 f"Cannot control the server at {url}. Training needs vLLM 0.32 or later, with VLLM_SERVER_DEV_MODE=1 "
                 f"and pip in its environment, and its key in VLLM_API_KEY. {error}"
             ) from None
-        if found := list(objections(info, self._dtype, self._config.model.lora)):
+        if found := list(objections(info, self.dtype, self._config.model.lora)):
             raise InputError(f"vLLM at {url} cannot be used for training: {'; '.join(found)}.")
         self._settings = info["vllm_config"]
         if (limit := self._settings["model_config"]["max_model_len"]) < self.max_length:

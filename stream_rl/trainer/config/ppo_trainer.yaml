@@ -9,10 +9,12 @@ broker: auto
 kafka:
   partitions: 16
   replication_factor: null
+  keep_updates: null
   security_protocol: PLAINTEXT
   sasl_mechanism: PLAIN
   username: null
   password: null
+  token_provider: null
   ca_file: null
   cert_file: null
   key_file: null

@@ -1,0 +1,49 @@
+"""Writes the records that the learner cannot use to `dead-letters`, each once, however often it restarts."""
+
+import logging
+
+from stream_rl.broker.log import Log, Message, Record, Writer
+from stream_rl.escaping import one_line
+from stream_rl.stream.events import DEAD_LETTERS, DeadLetter, read_events
+from stream_rl.stream.ledger_events import FeedState
+
+_WARNINGS_AT_ONCE = 10
+logger = logging.getLogger(__name__)
+
+
+class DeadLetterWriter:
+    def __init__(self, writer: Writer, topic: str, state: FeedState) -> None:
+        self._writer = writer
+        self._topic = topic
+        self.count = state.dead_letters
+        self.offsets = dict(state.dead_letters_from)
+        """Where the letters that `count` covers end."""
+        self.newest = {(topic, partition): offset for topic, partition, offset in state.newest_dead_letters}
+        """For each topic and partition, the last offset that was made a dead letter."""
+
+    async def restore(self, log: Log) -> None:
+        start = dict.fromkeys(await log.held_offsets(self._topic), 0) | self.offsets
+        async for record, letter in read_events(log, self._topic, DEAD_LETTERS, start, skip_deleted=True):
+            self._note(letter, record.partition, record.offset)
+
+    async def write(self, topic: str, refused: list[tuple[Record, str]]) -> None:
+        letters = [
+            DeadLetter.of(topic, record, reason)
+            for record, reason in refused
+            if record.offset > self.newest.get((topic, record.partition), -1)
+        ]
+        if not letters:
+            return
+        offsets = await self._writer.write([Message(self._topic, DEAD_LETTERS.encode(one), None, 0) for one in letters])
+        for letter, offset in zip(letters, offsets, strict=True):
+            self._note(letter, 0, offset)
+        for letter in letters[:_WARNINGS_AT_ONCE]:
+            place, reason = f"{letter.partition}:{letter.offset}", one_line(letter.reason)
+            logger.warning("Record %s of %s is a dead letter: %s.", place, topic, reason)
+        if len(letters) > _WARNINGS_AT_ONCE:
+            logger.warning("%d more are in %s.", len(letters) - _WARNINGS_AT_ONCE, self._topic)
+
+    def _note(self, letter: DeadLetter, partition: int, offset: int) -> None:
+        self.count += 1
+        self.offsets[partition] = offset + 1
+        self.newest[letter.topic, letter.partition] = letter.offset

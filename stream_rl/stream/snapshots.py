@@ -1,0 +1,62 @@
+"""Finding a run's snapshots in its ledger, and deleting the records that one of them has made needless."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+
+from stream_rl.broker.log import Log, read_all
+from stream_rl.stream.ledger_events import LEDGER, SNAPSHOT_KEY, RunSnapshot
+from stream_rl.stream.topics import Topics
+
+
+async def snapshots(log: Log, topic: str, start: int = 0, stop: int | None = None) -> AsyncGenerator[RunSnapshot, None]:
+    """Those that the ledger still holds between two offsets, oldest first."""
+    async with contextlib.aclosing(read_all(log, topic, {0: start}, skip_deleted=True)) as chunks:
+        async for records in chunks:
+            wanted = [r for r in records if r.key == SNAPSHOT_KEY and (stop is None or r.offset < stop)]
+            for _, event in LEDGER.decode_all(topic, wanted):
+                if isinstance(event, RunSnapshot):
+                    yield event
+            if stop is not None and records[-1].offset >= stop - 1:
+                return
+
+
+async def newest_snapshot(log: Log, topic: str, at_most: int | None = None) -> RunSnapshot | None:
+    """The last one, or the last whose version is not beyond `at_most`. It is looked for from the end backwards."""
+    held = (await log.held_offsets(topic))[0]
+    stop, stride, found = held.stop, 32, None
+    while found is None and stop > held.start:
+        start = max(held.start, stop - stride)
+        async for snapshot in snapshots(log, topic, start, stop):
+            if at_most is None or snapshot.version <= at_most:
+                found = snapshot
+        stop, stride = start, 4 * stride
+    return found
+
+
+async def trim(log: Log, topics: Topics, at_most: int) -> None:
+    """Delete all that lies before the last snapshot whose version is not beyond `at_most`.
+
+    The ledger goes first and `steps` last. So wherever this is cut short, no snapshot or group is left whose records
+    have gone.
+    """
+    kept = None
+    async with contextlib.aclosing(snapshots(log, topics.weights)) as oldest_first:
+        async for snapshot in oldest_first:
+            if snapshot.version > at_most:
+                break
+            kept = snapshot
+    if kept is not None:
+        for topic, offsets in starts_of(kept, topics).items():
+            await log.delete_before(topic, offsets)
+
+
+def starts_of(snapshot: RunSnapshot, topics: Topics) -> dict[str, dict[int, int]]:
+    """For each topic and partition, the first offset that a reader who begins at this snapshot needs."""
+    feed = snapshot.feed
+    return {
+        topics.weights: {0: snapshot.ledger_from},
+        topics.tasks: feed.inbox_from,
+        topics.dead_letters: feed.dead_letters_from,
+        topics.ready: feed.ready_from,
+        topics.steps: feed.steps_from,
+    }

@@ -110,7 +110,8 @@ def run_ours(workload: Workload, tasks: Path, overrides: list[str]) -> dict[str,
     graded_at.touch()
     config = load_config(file, overrides)
     folder, staleness, count = RunFolder(config), config.rollout.max_staleness, workload.timed_updates
-    warm_up, episodes = min(staleness, 2) + 1, workload.groups * config.rollout.group_size
+    staleness = min(staleness, 4)  # a higher bound is not used up
+    warm_up, episodes = staleness + 1, workload.groups * config.rollout.group_size
 
     def sampled() -> list[float]:
         """When each batch was done, from the last that can have been sampled before the clock starts."""

@@ -32,7 +32,8 @@ async def observe_learner(config: Config, log: KafkaLog, learn: Callable[[], Awa
     async def learn_until_seen() -> None:
         await learn()
         try:
-            await asyncio.wait_for(saw_the_end.wait(), _LAST_READING_DEADLINE)
+            async with asyncio.timeout(_LAST_READING_DEADLINE):
+                await saw_the_end.wait()
         except TimeoutError:
             logger.warning("The metrics may lack the end of the run.")
 

@@ -128,7 +128,8 @@ async def _watch_broker(log: Log, view: ProgressView) -> None:
     pulse.beat()
     while True:
         with contextlib.suppress(TimeoutError, OutageError):
-            await asyncio.wait_for(log.partition_counts(), _FROZEN_AFTER / 2)
+            async with asyncio.timeout(_FROZEN_AFTER / 2):  # Python 3.11's wait_for can swallow a cancellation
+                await log.partition_counts()
             pulse.beat()
         pulse.check()
         await asyncio.sleep(_FROZEN_AFTER / 4)

@@ -86,7 +86,8 @@ class _Routes:
         if self._scraped.is_set():
             self._scraped.clear()
             try:
-                await asyncio.wait_for(self._scraped.wait(), _LAST_SCRAPE_DEADLINE)
+                async with asyncio.timeout(_LAST_SCRAPE_DEADLINE):
+                    await self._scraped.wait()
             except TimeoutError:
                 logger.info("Nothing scraped the last metrics")
 

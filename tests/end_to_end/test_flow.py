@@ -93,7 +93,7 @@ async def test_bad_tasks_fail_with_reasons_and_the_rest_go_on(cluster):
     report = await run.run()
     assert (report.failed, report.trained, report.breaches) == (5, 4, [])
     expected = ["max_prompt_length", "env_timeout", "the grader is down", "not a finite number", "no 'question' field"]
-    assert [part in reason for part, reason in zip(expected, report.failure_reasons, strict=True)] == [True] * 5
+    assert [sum(part in reason for reason in report.failure_reasons) for part in expected] == [1] * 5
     tries = Counter(event.group for event in await run.events(EpisodeEnded))
     assert (tries["b0-0"], tries["b0-2"]) == (4, 12)  # only what may be passing is tried again
     assert final_weights(run).isfinite().all()

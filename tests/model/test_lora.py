@@ -41,7 +41,7 @@ async def test_only_the_adapter_is_published_and_the_export_is_merged(make_confi
     assert not list(Path(exported["model_dir"]).glob("adapter*"))
     assert_gives_probe(AutoModelForCausalLM.from_pretrained(exported["model_dir"]), ledger.updates[10].version.probe)
     with pytest.raises(InputError, match="There are: 10, 20"):
-        export(run.config, 3, None)
+        export(run.config, "3", None)
     with pytest.raises(InputError, match="is in use"):
         export(run.config, None, tmp_path)
 

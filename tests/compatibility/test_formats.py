@@ -43,6 +43,15 @@ SAMPLES = {
     ],
     "DEAD_LETTERS": [events.DeadLetter.of("run.tasks", Record(0, 4, b"k", b"{\xff"), "why")],
 }
+STATE = ledger_events.RunState(latest=made.version(3, FILES), last_update=2, rollbacks=1, figures={"reward": 0.5})
+FEED = ledger_events.FeedState(
+    ["b3-0"], {0: 4}, {0: 6}, {0: 9}, {0: 3}, (3, 1), b"0123456789ab", ledger_events.DataSetProgress("d", 1, b"\x05")
+)
+SAMPLES_2 = [
+    ledger_events.RunOpened("run", "model", 8, made.version(2), "learner", schema=2),
+    ledger_events.RolledBack(made.version(3, FILES), 1, ["b2-0"], "request"),
+    ledger_events.RunSnapshot(STATE, FEED, 12),
+]
 
 
 def golden_model():
@@ -56,6 +65,11 @@ def test_schema_1_events_still_decode(topic):
     assert [
         getattr(ledger_events if topic == "LEDGER" else events, topic).decode(value) for value in stored[topic]
     ] == SAMPLES[topic]
+
+
+def test_schema_2_events_still_decode():
+    stored = msgspec.json.decode((GOLDEN / "events-2.json").read_bytes(), type=dict[str, list[bytes]])
+    assert [ledger_events.LEDGER.decode(value) for value in stored["LEDGER"]] == SAMPLES_2
 
 
 def test_a_checkpoint_under_another_versions_name_is_not_restored(tmp_path, warnings):

@@ -31,7 +31,7 @@ from stream_rl.episodes import LOGPROB, TOKEN, Ending, EndReason, TokenStep, pac
 from stream_rl.inference.base import Reply, Request
 from stream_rl.processes import Child
 from stream_rl.rollout.blueprint import Blueprint
-from stream_rl.rollout.dialogue import Lengths, TokenPolicy
+from stream_rl.rollout.dialogue import Limits, TokenPolicy
 from stream_rl.rollout.episode import EpisodeRunner, OnStep
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream.ledger_events import Probe, Version
@@ -77,7 +77,7 @@ class Sampler:
 class Chat:
     """A token is a character."""
 
-    def render(self, messages: Sequence[dict[str, str]]) -> str:
+    def render(self, messages: Sequence[dict[str, str]], tools: Any = ()) -> str:
         return "".join(m["content"] + (chr(END) if m["role"] == "assistant" else "") for m in messages)
 
     def encode(self, text: str) -> list[int]:
@@ -109,6 +109,9 @@ class BareRunner:
     def __init__(self, sampler: Sampler, steps: int) -> None:
         self._sampler, self._steps = sampler, steps
         self._packed = itertools.cycle([(pack(t, TOKEN), pack(p, LOGPROB)) for t, p in sampler.replies])
+
+    def opened(self) -> contextlib.nullcontext["BareRunner"]:
+        return contextlib.nullcontext(self)
 
     async def run(self, task: Any, dialogue: Any, on_step: OnStep, *, continuing: bool) -> tuple[Ending, None]:
         length, context = 0, pack(range(16), TOKEN)
@@ -167,7 +170,7 @@ async def serve(role: str, config: Config) -> None:
         if role == "worker":
             sampler = Sampler(shape["tokens"], shape.get("wait", 0))
             runner = EpisodeRunner(Blueprint(ChatAgent, Environment, env_args=shape), config.rollout.env_timeout)
-            policy = TokenPolicy(sampler, Chat(), Lengths(10**9, 10**9))
+            policy = TokenPolicy(sampler, Chat(), Limits(10**9, 10**9))
             await Worker(
                 config, log, BareRunner(sampler, shape["steps"]) if shape.get("bare") else runner, policy, None
             ).run()

@@ -6,7 +6,8 @@ from stream_rl.data import Dataset, DatasetRegistry
 from stream_rl.engine import AgentExecutionEngine, compute_pass_at_k, save_trajectories
 from stream_rl.environments import BaseEnv, MultiTurnEnvironment, SingleTurnEnvironment, ToolEnvironment
 from stream_rl.errors import TaskError
-from stream_rl.rewards import RewardOutput, code_reward_fn, math_reward_fn, number_reward_fn, search_reward_fn
+from stream_rl.rewards import Judge, RewardOutput, code_reward_fn, math_reward_fn, number_reward_fn, search_reward_fn
+from stream_rl.rollout.program import Endpoint
 from stream_rl.tools import (
     LocalRetrievalTool,
     PythonTool,
@@ -29,6 +30,8 @@ __all__ = [
     "Config",
     "Dataset",
     "DatasetRegistry",
+    "Endpoint",
+    "Judge",
     "LocalRetrievalTool",
     "MathAgent",
     "MultiTurnEnvironment",

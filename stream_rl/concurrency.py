@@ -115,7 +115,7 @@ class Deadline:
     """A timeout whose clock can be stopped, by several tasks at once."""
 
     def __init__(self, seconds: float | None) -> None:
-        self._seconds = seconds
+        self.whole = self._seconds = seconds
         self._timeout: asyncio.Timeout | None = None
         self._stops = 0
         self.has_passed = False
@@ -139,6 +139,10 @@ class Deadline:
             yield
         finally:
             self.start()
+
+    def renew(self) -> None:
+        """While it is stopped, give it all its time again."""
+        self._seconds = self.whole
 
     def stop(self) -> None:
         if self._timeout and not self._timeout.expired() and (when := self._timeout.when()) is not None:

@@ -2,7 +2,7 @@
 
 import enum
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -86,7 +86,7 @@ class Sampling(msgspec.Struct, frozen=True):
 class TokenStep(msgspec.Struct, frozen=True):
     """One step in tokens. It holds only what is new, so an episode's size is linear in its length.
 
-    The model saw the first `keep` tokens of the previous step's context and reply, then `context`.
+    The model saw the first `keep` tokens of its parent step's prompt and reply, then `context`.
     """
 
     keep: int
@@ -97,17 +97,20 @@ class TokenStep(msgspec.Struct, frozen=True):
     """No token of the reply came from older weights than this."""
     reward: float = 0.0
     cut_off: bool = False
-    """The reply reached its length limit, so its last token is no end token."""
+    """The reply ended at a length limit or a stop string, so its last token is no end token."""
     tool_errors: int = 0
     """How many of the reply's tool calls failed."""
+    parent: int | None = None
+    """The index of the earlier step that it goes on from. Without it, that is the step before."""
 
     def __post_init__(self) -> None:
         if len(self.reply) != len(self.logprobs) or len(self.reply) % 4 or len(self.context) % 4:
             raise ValueError("a step needs whole tokens, and one log-probability for each of its reply")
 
-    def extend(self, previous: NDArray[np.uint32]) -> NDArray[np.uint32]:
-        """This step's whole context and reply, given the previous step's."""
-        return np.concatenate([previous[: self.keep], np.frombuffer(self.context + self.reply, TOKEN)])
+    @property
+    def length(self) -> int:
+        """How many tokens its whole prompt and reply have."""
+        return self.keep + (len(self.context) + len(self.reply)) // TOKEN.itemsize
 
     @property
     def sampled(self) -> int:
@@ -123,11 +126,30 @@ class Ending(msgspec.Struct, frozen=True):
     error: str = ""
     outage: bool = False
     """Whether the error is of a kind that says that a service is away."""
+    metrics: dict[str, float] = {}
+    """The figures that the environment or the reward gave beside the reward."""
 
 
 class Episode(msgspec.Struct, frozen=True):
     steps: list[TokenStep]
     ending: Ending
+
+
+def parents_of(steps: Sequence[TokenStep]) -> list[int]:
+    """The steps form a tree, in which the first step's parent is -1."""
+    return [index - 1 if step.parent is None else step.parent for index, step in enumerate(steps)]
+
+
+def tokens_of(steps: Sequence[TokenStep]) -> Iterator[NDArray[np.uint32]]:
+    """Each step's whole prompt and reply."""
+    parents, none = parents_of(steps), np.zeros(0, TOKEN)
+    last_child = {parent: index for index, parent in enumerate(parents)}
+    held: dict[int, NDArray[np.uint32]] = {}
+    for index, (step, parent) in enumerate(zip(steps, parents, strict=True)):
+        before = held.pop(parent, none) if last_child[parent] == index else held.get(parent, none)
+        yield (tokens := np.concatenate([before[: step.keep], np.frombuffer(step.context + step.reply, TOKEN)]))
+        if index in last_child:
+            held[index] = tokens
 
 
 def pack(values: Sequence[float], dtype: np.dtype[np.generic]) -> bytes:

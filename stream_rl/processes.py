@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
@@ -18,6 +18,13 @@ GRACE = 25.0
 # The guard blocks on a pipe that only the parent holds. However the parent dies, the pipe closes and the
 # guard kills the child's process group. This needs no help from the child, and works beyond Linux.
 _GUARD = 'read _; kill -s KILL -- "-$0" 2>/dev/null'
+
+
+@contextlib.contextmanager
+def guarding(group: int) -> Iterator[None]:
+    """Kill a process group when the block ends, or when this process dies."""
+    with subprocess.Popen(["/bin/sh", "-c", _GUARD, str(group)], stdin=subprocess.PIPE, start_new_session=True):
+        yield
 
 
 class Child:
@@ -37,9 +44,8 @@ class Child:
                 env={**os.environ, **(env or {})},
                 start_new_session=True,
             )
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, str(self._process.pid)], stdin=subprocess.PIPE, start_new_session=True
-        )
+        self._guard = contextlib.ExitStack()
+        self._guard.enter_context(guarding(self._process.pid))
 
     @property
     def pid(self) -> int:
@@ -69,9 +75,7 @@ class Child:
                 self._process.send_signal(signal.SIGTERM)
             await self.wait(grace)
         finally:
-            assert self._guard.stdin is not None
-            self._guard.stdin.close()
-            self._guard.wait()
+            self._guard.close()
             self._process.kill()
             self._process.wait()
 

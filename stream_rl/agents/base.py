@@ -1,5 +1,5 @@
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -61,6 +61,11 @@ class BaseAgent(ABC):
     def chat_completions(self) -> list[dict[str, Any]]:
         """The messages that the model answers next."""
         return []
+
+    @property
+    def chat_tools(self) -> Sequence[dict[str, Any]]:
+        """Schemas for the model's own chat template to show. With any, `update_from_model` is also given `message`."""
+        return ()
 
     @property
     def trajectory(self) -> Trajectory:

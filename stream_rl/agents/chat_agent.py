@@ -41,7 +41,7 @@ class ChatAgent(BaseAgent):
             self.messages.extend(self._messages_for(observation))
 
     def update_from_model(self, response: str, **kwargs: Any) -> Action:
-        self.messages.append({"role": "assistant", "content": response})
+        self.messages.append(kwargs.get("message") or {"role": "assistant", "content": response})
         action = self.action_for(response)
         self._trajectory.steps.append(
             Step(list(self.messages), action=action, observation=self._observation, model_response=response)

@@ -2,7 +2,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stream_rl.agents.chat_agent import ChatAgent
-from stream_rl.tools.parsers import get_tool_parser
+from stream_rl.errors import InputError
+from stream_rl.tools.parsers import ToolParser, get_tool_parser
 from stream_rl.tools.toolbox import Toolbox, ToolList, ToolMap
 
 TOOL_SYSTEM_PROMPT = (
@@ -20,8 +21,12 @@ class ToolAgent(ChatAgent):
     """Calls tools until it writes a reply without a tool call, which is its final answer.
 
     The system prompt is followed by the schemas of `tools` and `tool_map`, then by `examples`: messages of a
-    worked episode, which teach a small model the format better than a schema does.
+    worked episode, which teach a small model the format better than a schema does. With `parser_name="native"`, the
+    model's own chat template shows the tools, and its replies are read in its own format.
     """
+
+    _is_native = False
+    _schemas: Sequence[dict[str, Any]] = ()
 
     def __init__(
         self,
@@ -31,14 +36,27 @@ class ToolAgent(ChatAgent):
         tool_map: ToolMap | None = None,
         examples: Sequence[Mapping[str, str]] = (),
     ) -> None:
-        self.tool_parser = get_tool_parser(parser_name)()
-        if schemas := Toolbox(tools, tool_map).schemas:
+        is_native, schemas = parser_name == "native", Toolbox(tools, tool_map).schemas
+        if is_native and not schemas:
+            raise InputError("parser_name=native shows the model its tools, so the agent needs tools or tool_map too.")
+        self.tool_parser = get_tool_parser("qwen" if is_native else parser_name)()
+        self._schemas = schemas
+        self._is_native = is_native
+        if schemas and not is_native:
             system_prompt = f"{system_prompt}\n\n{self.tool_parser.get_tool_prompt(schemas)}"
         self._opening = [{"role": "system", "content": system_prompt}, *examples]
         self.reset()
 
+    @property
+    def chat_tools(self) -> Sequence[dict[str, Any]]:
+        return self._schemas if self._is_native else ()
+
     def action_for(self, response: str) -> Any:
-        return self.tool_parser.parse(response) or response
+        if self._is_native:
+            return self.messages[-1].get("tool_calls") or self.messages[-1]["content"]
+        parser: Any = self.tool_parser  # a subclass may bring one of its own, which takes no schemas
+        is_ours = type(parser).parse is ToolParser.parse
+        return (parser.parse(response, self._schemas) if is_ours else parser.parse(response)) or response
 
     def _opening_messages(self) -> Sequence[Mapping[str, str]]:
         return self._opening

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from stream_rl.agents import Trajectory
+from stream_rl.chat_api.programs import runner_for
 from stream_rl.config import Config
 from stream_rl.config.schema import LoraConfig
 from stream_rl.data.sources import load_run_data
@@ -17,7 +18,6 @@ from stream_rl.engine.evaluation import LocalSession, Session, endpoint_session,
 from stream_rl.engine.results import pass_at_k, save_trajectories
 from stream_rl.episodes import Sampling
 from stream_rl.errors import InputError, StreamRLError
-from stream_rl.rollout.episode import EpisodeRunner
 from stream_rl.run_folder import RunFolder
 from stream_rl.weights.cache import own_folder
 
@@ -40,9 +40,9 @@ async def evaluate(config: Config, checkpoint: Path | None, output: Path | None)
         logger.warning("The %d episodes that had ended are in %s.", len(trajectories), output)
 
     async with contextlib.AsyncExitStack() as stack:
-        runner, session = EpisodeRunner.from_config(config), _session(config, checkpoint, stack)
+        runner, session = runner_for(config), _session(config, checkpoint, stack)
         try:
-            runner.blueprint.require_reward()
+            runner.code.require_reward()
         except InputError as error:  # the trajectories alone may be what is wanted
             logger.warning("%s", error)
         if isinstance(session, LocalSession):

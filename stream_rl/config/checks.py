@@ -2,7 +2,7 @@
 
 import re
 
-from stream_rl.config.schema import LOCAL_BROKERS, Config
+from stream_rl.config.schema import LOCAL_BROKERS, AgentConfig, Config, EnvConfig
 from stream_rl.errors import InputError
 
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:]+\]|[\w.-]+):(\d{1,5})")
@@ -34,6 +34,17 @@ def check(config: Config) -> None:
     if algorithm.loss not in ("ppo", "cispo", "gspo") and ":" not in algorithm.loss:
         raise InputError(f"algorithm.loss must be ppo, cispo, gspo or module:Name, not '{algorithm.loss}'.")
     _check_sampler(config)
+    _check_agent(config)
+
+
+def _check_agent(config: Config) -> None:
+    agent = config.agent
+    if sum(map(bool, (agent.run, agent.command, agent.cls != AgentConfig().cls))) > 1:
+        raise InputError("An agent is one of agent.class, agent.run and agent.command. Give only one of them.")
+    if agent.is_program and config.env != EnvConfig():
+        raise InputError("A program is its own environment, so env would not be used. Its reward is agent.reward_fn.")
+    if agent.command and agent.args:
+        raise InputError("agent.args would not reach a command. Put its arguments in agent.command.")
 
 
 def _check_sampler(config: Config) -> None:

@@ -7,6 +7,7 @@ they are, so that a saved run can move to another machine: broker/opening.py and
 import io
 import os
 import re
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from stream_rl.config import limits
 from stream_rl.config.checks import check
 from stream_rl.config.hints import choices_of, refuse_unknown_keys, without_placeholders
-from stream_rl.config.references import anchor_references
+from stream_rl.config.references import anchor_command, anchor_references
 from stream_rl.config.schema import Config
 from stream_rl.errors import InputError
 
@@ -125,6 +126,12 @@ def _resolve(config: Config, config_folder: Path) -> Config:
                 exists = os.path.isdir if section == "model" else os.path.isfile
                 found = [p for p in (Path(given).expanduser(), config_folder / given) if exists(p)]
                 values[section][key] = str(found[0].resolve()) if found else given
+    if command := config.agent.command:
+        try:
+            words = shlex.split(command) if isinstance(command, str) else command
+        except ValueError as error:
+            raise InputError(f"agent.command cannot be split into words: {error}.") from None
+        values["agent"]["command"] = anchor_command(words, config_folder)
     values["kafka"]["password"] = config.kafka.password or os.environ.get(PASSWORD_VARIABLE)
     return msgspec.convert(values, Config)
 

@@ -1,17 +1,20 @@
 """References to users' code in a config: `module:Name` or `path/to/file.py:Name`."""
 
+import contextlib
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import os
 import re
+import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from stream_rl.errors import InputError, describe
+from stream_rl.errors import InputError, StreamRLError, describe
 
 _FILE_REFERENCE = re.compile(r"([^\n]+\.py):([\w.]+)")
 
@@ -30,10 +33,15 @@ def resolve(reference: str) -> Any:
 
 
 def resolve_args(args: Mapping[str, Any]) -> dict[str, Any]:
-    """Constructor arguments, with the references under `reward_fn` and `tool_map` loaded."""
+    """Constructor arguments, with the references under `reward_fn` and `tool_map` loaded.
+
+    A `reward_fn` that is written `{class: reference, args: {...}}` is built by calling that class or factory.
+    """
     resolved = dict(args)
     if isinstance(args.get("reward_fn"), str):
         resolved["reward_fn"] = resolve(args["reward_fn"])
+    elif isinstance(args.get("reward_fn"), Mapping):
+        resolved["reward_fn"] = _build_reward(args["reward_fn"])
     if isinstance(args.get("tool_map"), Mapping):
         resolved["tool_map"] = {
             name: resolve(tool) if isinstance(tool, str) else tool for name, tool in args["tool_map"].items()
@@ -43,9 +51,92 @@ def resolve_args(args: Mapping[str, Any]) -> dict[str, Any]:
 
 def anchor_references(values: dict[str, Any], config_folder: Path) -> None:
     """Make file references absolute, in place. The working folder is tried first, then the config's."""
+    _anchor_code(values, config_folder)
+    match values:
+        case {"env": {"args": {"mcp": servers} as env_args}}:
+            env_args["mcp"] = _anchor_servers(servers, config_folder)
+
+
+def anchor_command(command: list[str], config_folder: Path) -> list[str]:
+    """The command with its files named by absolute paths. The working folder is tried first, then the config's.
+
+    A word counts as a file only if it has a suffix or a slash, so `python` never means a file that happens to have that
+    name. Links are not followed, because a virtual environment's `python` works only under its own path.
+    """
+    return [
+        _anchored(word, config_folder, os.path.isfile) if "/" in word or Path(word).suffix else word for word in command
+    ]
+
+
+def _anchored(path: str, config_folder: Path, exists: Callable[[Path], bool]) -> str:
+    places = (Path(os.path.expanduser(path)), config_folder / path)
+    return next((str(place.absolute()) for place in places if exists(place)), path)
+
+
+def _anchor_servers(servers: Any, config_folder: Path) -> Any:
+    """This follows the forms that tools/mcp_servers.py reads, and leaves a malformed value for that module to refuse."""
+    match servers:
+        case {"mcpServers": inner}:
+            return servers | {"mcpServers": _anchor_servers(inner, config_folder)}
+        case list():
+            return [_anchor_server(server, config_folder) for server in servers]
+        case dict() if not servers.keys() & {"command", "url"}:
+            return {name: _anchor_server(server, config_folder) for name, server in servers.items()}
+    return _anchor_server(servers, config_folder)
+
+
+def _anchor_server(server: Any, config_folder: Path) -> Any:
+    match server:
+        case {"cwd": str(folder)}:  # the command's paths then start from that folder
+            return server | {"cwd": _anchored(folder, config_folder, os.path.isdir)}
+        case {"command": str(program), "args": list(args)}:
+            program, *args = _anchor_server([program, *args], config_folder)
+            return server | {"command": program, "args": args}
+        case dict():
+            return server | {k: _anchor_server(server[k], config_folder) for k in ("command", "args") if k in server}
+        case list():
+            return [anchor_command([word], config_folder)[0] if isinstance(word, str) else word for word in server]
+        case str():
+            with contextlib.suppress(ValueError):  # an unclosed quote
+                words = shlex.split(server)
+                if (anchored := anchor_command(words, config_folder)) != words:
+                    return shlex.join(anchored)
+    return server
+
+
+def _build_reward(written: Mapping[str, Any]) -> Any:
+    form = 'Write it as {class: "stream_rl:Judge", args: {rubric: ..., model: ...}}.'
+    if unknown := [key for key in written if key not in ("class", "args")]:
+        raise InputError(f"reward_fn has no key '{unknown[0]}'. {form}")
+    reference, args = written.get("class"), written.get("args") or {}
+    factory = resolve(reference) if isinstance(reference, str) else reference
+    if not callable(factory):
+        raise InputError(f"reward_fn.class must name a class or a function that makes the reward. {form}")
+    if not isinstance(args, Mapping):
+        raise InputError(f"reward_fn.args must map the names of arguments to their values. {form}")
+    name = getattr(factory, "__name__", reference)
+    try:
+        signature = inspect.signature(factory)
+        try:
+            signature.bind_partial(**args)  # a misspelt key is named before the one that it leaves missing
+            signature.bind(**args)
+        except TypeError as error:
+            takes = ", ".join(signature.parameters) or "nothing"
+            raise InputError(f"reward_fn.args do not fit {name}: {error}. It takes: {takes}.") from None
+        reward_fn = factory(**args)
+    except StreamRLError:
+        raise
+    except Exception as error:
+        raise InputError(f"Cannot build reward_fn with {name}: {describe(error)}") from error
+    if not callable(reward_fn):
+        raise InputError(f"reward_fn.class must make a reward function, and {name} gave {type(reward_fn).__name__}.")
+    return reward_fn
+
+
+def _anchor_code(values: dict[str, Any], config_folder: Path) -> None:
     for key, value in values.items():
         if isinstance(value, dict):
-            anchor_references(value, config_folder)
+            _anchor_code(value, config_folder)
         elif isinstance(value, str) and (match := _FILE_REFERENCE.fullmatch(value)):
             for file in (Path(match[1]).expanduser(), config_folder / match[1]):
                 if os.path.isfile(file):

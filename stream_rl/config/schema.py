@@ -1,8 +1,8 @@
 """A run's whole config, and the keys that say what is played: the model, the agent, the tasks and the sampling."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import field
+from msgspec import Meta, field
 
 from stream_rl.config.deployment import KafkaConfig, TelemetryConfig, WeightsConfig
 from stream_rl.config.learning import AlgorithmConfig, LearnerConfig, TrainConfig
@@ -49,12 +49,24 @@ class ModelConfig(Section, frozen=True):
 
 
 class AgentConfig(Section, frozen=True):
-    """The [agent](agents.md), which turns observations into messages and replies into actions."""
+    """The [agent](agents.md), which turns observations into messages and replies into actions. It is a class, or else
+    [any program](programs.md) that calls the OpenAI or the Anthropic API, in which case `env` is not used."""
 
     cls: str = field(name="class", default="stream_rl:ToolAgent")
     """Its class, as `module:Name` or `path/to/file.py:Name`."""
     args: dict[str, Any] = {}
-    """The arguments of its constructor. Values under `tool_map` are references, written like the class."""
+    """The arguments of its constructor, or further ones for `agent.run`. Values under `tool_map` are references,
+    written like the class."""
+    run: str | None = None
+    """In place of a class, a function of a task and an endpoint, as `module:name` or `path/to/file.py:name`."""
+    command: list[str] | str | None = None
+    """In place of a class, a command that reads a task from standard input, as in `[node, agent.js]`."""
+    reward_fn: str | dict[str, Any] | None = None
+    """What grades the answer of `agent.run` or `agent.command`. A program that gives its own reward needs none."""
+
+    @property
+    def is_program(self) -> bool:
+        return bool(self.run or self.command)
 
 
 class EnvConfig(Section, frozen=True):
@@ -63,7 +75,8 @@ class EnvConfig(Section, frozen=True):
     cls: str = field(name="class", default="stream_rl:ToolEnvironment")
     """Its class, as `module:Name` or `path/to/file.py:Name`."""
     args: dict[str, Any] = {}
-    """What its `from_dict` gets beside the task's fields. `reward_fn` and values under `tool_map` are references."""
+    """What its `from_dict` gets beside the task's fields. `reward_fn` and values under `tool_map` are references,
+    and `mcp` names [MCP servers](tools.md#mcp-servers)."""
 
 
 class DataConfig(Section, frozen=True):
@@ -116,6 +129,13 @@ class RolloutConfig(Section, frozen=True):
     """The most tokens in an episode's first prompt. A longer prompt fails its task."""
     max_response_length: Count = 2048
     """The most tokens in an episode after its first prompt, observations included."""
+    max_step_tokens: Count | None = None
+    """The most tokens in one reply. A reply that is cut off there goes to the environment, and the episode goes on."""
+    stop: list[Annotated[str, Meta(min_length=1)]] = []
+    """A reply ends with the first of these strings that it writes, as in `["</answer>"]`."""
+    setup: str | None = None
+    """A generator function that each worker runs up to its `yield` when it starts, and on from there when it stops.
+    [Its episodes share](agents.md#what-a-workers-episodes-share) what it yields."""
     max_steps: Count | None = None
     """The most steps in an episode. By default only the environment limits them."""
     concurrency: Count = 256
@@ -125,7 +145,7 @@ class RolloutConfig(Section, frozen=True):
     takes 1 GiB, or on CUDA a quarter of the free memory."""
     env_timeout: Positive = 120.0
     """How many seconds one call into the environment may take, its tools and its grader included. Time in the queue
-    for a sandbox does not count."""
+    for a sandbox does not count. A program has this long before each call of the model, and after its last."""
     group_timeout: Positive = 3600.0
     """How many seconds one attempt at a group may take. After that the group is trained with the episodes that it
     has. Waits for the broker, or for a judge or tool that is away, do not count."""

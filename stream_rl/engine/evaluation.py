@@ -18,8 +18,9 @@ from stream_rl.episodes import MAX_TRIES, Sampling
 from stream_rl.errors import StreamRLError
 from stream_rl.inference.endpoint import ChatEndpoint
 from stream_rl.rollout.chat_format import ChatFormat
-from stream_rl.rollout.dialogue import Dialogue, EndpointDialogue, Lengths, TokenDialogue, TokenPolicy
-from stream_rl.rollout.episode import EpisodeRunner
+from stream_rl.rollout.dialogue import Dialogue, Limits, TokenDialogue, TokenPolicy
+from stream_rl.rollout.endpoint_dialogue import EndpointDialogue
+from stream_rl.rollout.episode import Runner
 
 NewDialogue = Callable[[Sequence[int]], Dialogue]
 """Makes the dialogue for one episode, given its seed."""
@@ -28,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 async def play_all(
-    runner: EpisodeRunner,
+    runner: Runner[Any],
     session: Session,
     tasks: Sequence[dict[str, Any]],
     parallel: int,
@@ -56,7 +57,7 @@ async def play_all(
                     break
             bar.advance(progress)
 
-    async with session() as new_dialogue:
+    async with runner.opened() as runner, session() as new_dialogue:
         with bar if console.is_terminal or console.is_jupyter else contextlib.nullcontext():
             try:
                 await run_all([play_some(new_dialogue) for _ in range(min(parallel, len(tasks)))])
@@ -72,7 +73,6 @@ async def play_all(
 
 def endpoint_session(config: Config, api_key: str | None, parameters: dict[str, Any], tokenizer: Any = None) -> Session:
     rollout = config.rollout
-    lengths = Lengths(rollout.max_prompt_length, rollout.max_response_length)
     chat = None if tokenizer is None else ChatFormat(tokenizer, disable_thinking=rollout.disable_thinking)
     if rollout.disable_thinking:
         parameters = {"chat_template_kwargs": {"enable_thinking": False}} | parameters
@@ -81,7 +81,7 @@ def endpoint_session(config: Config, api_key: str | None, parameters: dict[str, 
     async def session() -> AsyncIterator[NewDialogue]:
         endpoint = ChatEndpoint(rollout.base_url, api_key, {"model": config.model.name} | parameters)
         async with endpoint.connected():
-            yield lambda seed: EndpointDialogue(endpoint, chat, lengths)
+            yield lambda seed: EndpointDialogue(endpoint, chat, Limits.from_config(config))
 
     return session
 

@@ -72,7 +72,7 @@ class AgentExecutionEngine:
 
     async def execute_tasks(self, tasks: Iterable[Mapping[str, Any]]) -> list[Trajectory]:
         """One trajectory for each task, in order. An episode that fails has `end_reason` and `error` set."""
-        await in_thread(self._runner.blueprint.check)
+        await in_thread(self._runner.code.check)
         return await play_all(self._runner, self._session, [dict(task) for task in tasks], self._parallel)
 
 

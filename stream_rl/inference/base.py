@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -17,6 +17,8 @@ class Request(NamedTuple):
     seed: Sequence[int]
     priority: int = 0
     """Requests with a lower number are served first."""
+    watch: Callable[[int], bool] | None = None
+    """It is given each token but the end token as soon as that is drawn, and returns True to end the reply there."""
 
 
 class Reply(NamedTuple):
@@ -25,7 +27,7 @@ class Reply(NamedTuple):
     logprobs: list[float]
     version: int
     stopped: bool
-    """False if it was cut off at `max_tokens`."""
+    """False if it was cut off, at `max_tokens` or by `watch`."""
 
 
 class Sampler(Protocol):

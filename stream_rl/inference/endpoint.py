@@ -84,8 +84,15 @@ class ChatEndpoint:
         ) as self._client:
             yield
 
-    async def complete(self, messages: Sequence[Mapping[str, Any]], max_tokens: int) -> ChatReply:
-        body = {**self._parameters, "messages": messages}
+    @property
+    def address(self) -> tuple[str, str, str]:
+        """The base URL, key and model, for a program that brings its own client."""
+        return str(self._client.base_url).rstrip("/"), self._key or "none", self._parameters["model"]
+
+    async def complete(
+        self, messages: Sequence[Mapping[str, Any]], max_tokens: int, tools: Sequence[Any] = ()
+    ) -> ChatReply:
+        body = {**self._parameters, "messages": messages} | ({"tools": tools} if tools else {})
         name, limit = self._limit_name, min(max_tokens, self._reply_cap or max_tokens)
         try:
             return await self._request(body | {name: limit})
@@ -93,7 +100,7 @@ class ChatEndpoint:
             if name != "max_tokens" or "use 'max_completion_tokens'" not in str(error).lower():
                 raise
             self._limit_name = "max_completion_tokens"
-            return await self.complete(messages, max_tokens)
+            return await self.complete(messages, max_tokens, tools)
         except ContextFullError:  # perhaps only our limit does not fit, and the server then sets a lower one
             return await self._request(body)
 

@@ -10,7 +10,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from stream_rl.config import Config
-from stream_rl.episodes import TOKEN, TokenStep, pack
+from stream_rl.episodes import TOKEN, TokenStep, pack, tokens_of
 from stream_rl.errors import InputError, describe
 from stream_rl.run_folder import RunFolder
 
@@ -29,7 +29,7 @@ class Turn(msgspec.Struct, frozen=True, omit_defaults=True):
     sampled: bool = False
     """Whether the policy wrote it. A worked example in the prompt has the same role."""
     rewrites_history: bool = False
-    """Whether the agent or its template dropped earlier tokens before it."""
+    """Whether the agent or its template dropped earlier tokens before it, or went back to an earlier branch."""
 
 
 class TurnReader:
@@ -63,11 +63,11 @@ class TurnReader:
             ) from None
 
     def turns(self, steps: Sequence[TokenStep]) -> list[Turn]:
-        turns, seen = list[Turn](), list[int]()
-        for step in steps:
-            context, reply = (np.frombuffer(packed, TOKEN).tolist() for packed in (step.context, step.reply))
-            rewritten = step.keep < len(seen) - 1  # a template may close a reply with another token than it ended on
-            seen = seen[: step.keep] + context
+        turns = list[Turn]()
+        for index, (step, tokens) in enumerate(zip(steps, tokens_of(steps), strict=True)):
+            seen, reply = tokens[: len(tokens) - step.sampled].tolist(), np.frombuffer(step.reply, TOKEN).tolist()
+            # A template may close a reply with another token than it ended on.
+            rewritten = index > 0 and (step.parent is not None or step.keep < steps[index - 1].length - 1)
             # A rewrite may begin in the middle of a turn, which is then shown whole.
             start = 0 if rewritten else step.keep
             new = [turn for end, turn in self._split(seen[start:]) if start + end > step.keep]
@@ -75,7 +75,6 @@ class TurnReader:
             new.append(Turn("assistant", self._decode(reply[:-1] if stopped else reply), sampled=True))
             new[0] = msgspec.structs.replace(new[0], rewrites_history=rewritten)
             turns += new
-            seen += reply
         return turns
 
     def turns_of_text(self, steps: Sequence[tuple[str, str]]) -> list[Turn]:

@@ -22,7 +22,7 @@ from stream_rl.launcher.resources import available_cores, divide_cores, thread_e
 from stream_rl.launcher.restarts import Deaths, disk_full
 from stream_rl.model.hub import fetch_model
 from stream_rl.processes import GRACE, Child
-from stream_rl.rollout.blueprint import Blueprint
+from stream_rl.rollout.user_code import load_code
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.topic_checks import warn_of_weak_topics
@@ -40,7 +40,7 @@ async def train(config: Config, view: ProgressView) -> None:
     require_trackers(config)
     folder.check()
     services = plan_services(config, available_cores(), visible_gpus())
-    (await in_thread(Blueprint.from_config, config)).require_reward()
+    (await in_thread(load_code, config)).require_reward()
     await in_thread(load_run_data, config)
     await in_thread(fetch_model, config.model.name)
     try:

@@ -27,6 +27,7 @@ from stream_rl.stream.ledger_events import LEDGER, Outcome, RowEvent, metrics_ro
 from stream_rl.update.updater import UpdateResult
 
 _FIRST_REMINDER, _LATER_REMINDERS = 20.0, 600.0
+_MOST_METRICS = 100
 logger = logging.getLogger(__name__)
 
 
@@ -59,6 +60,7 @@ def batch_metrics(batch: Sequence[AssembledGroup], outcomes: Sequence[Outcome], 
         "cut_short": sum(bool(assembled.cut_short) for assembled in batch),
         "set_aside": sum(len(assembled.set_aside) for assembled in batch),
         "sampled_tokens": tokens,
+        **_own_metrics(graded),
     }
 
 
@@ -72,6 +74,7 @@ def validation_metrics(groups: Sequence[AssembledGroup]) -> dict[str, Any]:
         "tasks": len(groups),
         "failed_episodes": episodes - len(graded),
         "end_reasons": _end_reasons(groups),
+        **_own_metrics(graded),
     }
 
 
@@ -97,6 +100,13 @@ def warn_of_failures(groups: Sequence[AssembledGroup]) -> None:
 
 def _mean(values: Sequence[float]) -> float | None:
     return sum(values) / len(values) if values else None
+
+
+def _own_metrics(episodes: Sequence[Episode]) -> dict[str, Any]:
+    """The mean of each figure that environments and rewards gave, over the episodes that have it."""
+    names = Counter(name for episode in episodes for name in episode.ending.metrics).most_common(_MOST_METRICS)
+    means = {name: sum(e.ending.metrics.get(name, 0.0) for e in episodes) / count for name, count in sorted(names)}
+    return {"metrics": means} if means else {}
 
 
 def _end_reasons(groups: Sequence[AssembledGroup]) -> dict[str, int]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from stream_rl.episodes import LOGPROB, TOKEN, Episode
+from stream_rl.episodes import LOGPROB, TOKEN, Episode, parents_of
 from stream_rl.learner.assembler import AssembledGroup
 from stream_rl.storage import write_atomically
 
@@ -27,15 +27,15 @@ def screen(batch: Sequence[AssembledGroup], vocabulary: int, longest: int, why_n
 
 def length_of(episode: Episode) -> int:
     """The tokens in its longest sample."""
-    return max((step.keep + len(step.context + step.reply) // TOKEN.itemsize for step in episode.steps), default=0)
+    return max((step.length for step in episode.steps), default=0)
 
 
 def _fault_in(episode: Episode, vocabulary: int) -> str:
-    length = 0
-    for step in episode.steps:
-        if not 0 <= step.keep <= length or not step.sampled or not (step.keep or step.context):
+    lengths = {-1: 0}
+    for index, (step, parent) in enumerate(zip(episode.steps, parents_of(episode.steps), strict=True)):
+        if not 0 <= step.keep <= lengths.get(parent, -1) or not step.sampled or not (step.keep or step.context):
             return "a step with no prompt or no reply, or one that continues tokens that are not there"
-        length = step.keep + len(step.context + step.reply) // TOKEN.itemsize
+        lengths[index] = step.length
     tokens = np.frombuffer(b"".join(step.context + step.reply for step in episode.steps), TOKEN)
     if len(tokens) and tokens.max() >= vocabulary:
         return f"the token id {tokens.max()}, and the model has {vocabulary:,} tokens"

@@ -1,14 +1,19 @@
+import contextlib
+import contextvars
+import copy
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from stream_rl.concurrency import settle
+from stream_rl.data.messages import as_messages
 from stream_rl.errors import InputError, TaskError
 from stream_rl.tools.parsers import without_reasoning
 
 RewardFunction = Callable[..., Any]
+_conversation = contextvars.ContextVar[Sequence[Mapping[str, Any]] | None]("conversation", default=None)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 
 
@@ -24,6 +29,30 @@ class RewardOutput:
         return {"metadata": self.metadata, "is_correct": self.is_correct}
 
 
+@contextlib.contextmanager
+def conversation(messages: Sequence[Mapping[str, Any]]) -> Iterator[None]:
+    """Name the messages that a reward function is given if it is called inside this block.
+
+    An environment grades an action without knowing the conversation, so the episode loop puts this around each step.
+    """
+    token = _conversation.set(tuple(messages))
+    try:
+        yield
+    finally:
+        _conversation.reset(token)
+
+
+def messages_for(task: Mapping[str, Any], action: Any) -> list[dict[str, Any]]:
+    """A copy of the current episode's conversation. Outside an episode, it is the task's question and the action."""
+    if (messages := _conversation.get()) is not None:
+        return [copy.deepcopy(dict(message)) for message in messages]
+    question = task.get("question")
+    turns = as_messages(question) or [{"role": "user", "content": "" if question is None else str(question)}]
+    while turns and turns[-1]["role"] == "assistant":  # a data set's own answer, which the model is never shown
+        turns.pop()
+    return [*turns, {"role": "assistant", "content": str(getattr(action, "action", action))}]
+
+
 def grade(reward_fn: RewardFunction | None, task: Mapping[str, Any], action: Any) -> RewardOutput:
     """Call a reward function, be it blocking or async. Without one, the reward is 0."""
     if reward_fn is None:
@@ -36,32 +65,50 @@ def grade(reward_fn: RewardFunction | None, task: Mapping[str, Any], action: Any
 
 
 def arguments_for(reward_fn: RewardFunction, task: Any, action: Any) -> inspect.BoundArguments:
-    """The task and the action as this function takes them. Raise InputError if it cannot.
+    """The task, the action and the conversation as this function takes them. Raise InputError if it cannot.
 
-    An argument named `task_info` or `action` gets that value wherever it stands. Others get the rest, in order.
+    An argument named `task_info`, `action` or `messages` gets that value wherever it stands. Others get the task and
+    the action, in order. Only a function that takes `messages` may leave those two out.
     """
     name = getattr(reward_fn, "__name__", repr(reward_fn))
-    try:
-        signature = inspect.signature(reward_fn)
-    except (TypeError, ValueError):
-        raise InputError(f"reward_fn must be a function of a task and an action, and not {name[:100]}.") from None
-    values = {"task_info": task, "action": action}
+    signature = _signature_of(reward_fn, name)
+    kinds = {p.kind for p in signature.parameters.values()}
+    takes_any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
     named = [p for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    given = {p.name: values.pop(p.name) for p in named if p.name in values}
-    takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-    for other in named:
-        if values and other.name not in given and (other.default is other.empty or not takes_any_keyword):
+    names = [p.name for p in named]
+    messages = {"messages": messages_for(task, action)} if "messages" in names else {}
+    values = {"task_info": task, "action": action}
+    given = {key: values.pop(key) for key in names if key in values} | messages
+    for place, other in enumerate(named):
+        # In `f(task, messages, scale=1)`, the last is a setting and must not be given the action.
+        is_setting = bool(messages) and (place > names.index("messages") or other.kind is other.KEYWORD_ONLY)
+        keeps_default = other.default is not other.empty and (takes_any_keyword or is_setting)
+        if values and other.name not in given and not keeps_default:
             given[other.name] = values.pop(next(iter(values)))
     in_order = [given.pop(p.name) for p in named if p.kind is p.POSITIONAL_ONLY and p.name in given]
     try:
         if takes_any_keyword or not values:
             return signature.bind(*in_order, **given, **values)
-        return signature.bind(task, action)
+        if messages and inspect.Parameter.VAR_POSITIONAL not in kinds:
+            return signature.bind(*in_order, **given)
+        return signature.bind(task, action, **messages)
     except TypeError:
         raise InputError(
             f"reward_fn is called with a task and an action, and {name}{signature} cannot be. "
-            f"Write it as `def {name}(task_info, action)`."
+            f"Write it as `def {name}(task_info, action)` or `def {name}(task_info, messages)`."
         ) from None
+
+
+def _signature_of(reward_fn: RewardFunction, name: str) -> inspect.Signature:
+    if inspect.isclass(reward_fn) and any("__call__" in vars(cls) for cls in reward_fn.__mro__):
+        raise InputError(
+            f"reward_fn is called with a task and an action, and {name} is a class. Give an instance of it, "
+            "which a config writes as reward_fn: {class: ..., args: {...}}."
+        )
+    try:
+        return inspect.signature(reward_fn)
+    except (TypeError, ValueError):
+        raise InputError(f"reward_fn must be a function of a task and an action, and not {name[:100]}.") from None
 
 
 def answer_text(action: Any) -> str:

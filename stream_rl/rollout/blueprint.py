@@ -1,27 +1,23 @@
 """The user's agent and environment classes, with their arguments."""
 
+import contextlib
 import copy
-import hashlib
 import inspect
-import pickle
-import sys
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
-from stream_rl.agents import BaseAgent
+from stream_rl.agents import BaseAgent, ToolAgent
 from stream_rl.config import Config
 from stream_rl.config.references import resolve, resolve_args
 from stream_rl.environments import BaseEnv, SingleTurnEnvironment, ToolEnvironment
 from stream_rl.errors import InputError, StreamRLError, describe
 from stream_rl.rewards.base import arguments_for
-from stream_rl.storage import write_atomically
+from stream_rl.rollout.setup import SetUp, check_setup, shared_by
+from stream_rl.tools.building import build_tools
+from stream_rl.tools.mcp import mcp_tools
+from stream_rl.tools.mcp_servers import read_servers
 from stream_rl.tools.toolbox import Toolbox
-
-FORMAT = 1
-_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 @dataclass(frozen=True)
@@ -30,16 +26,15 @@ class Blueprint:
     env_class: type[BaseEnv]
     agent_args: dict[str, Any] = field(default_factory=dict)
     env_args: dict[str, Any] = field(default_factory=dict)
+    setup: SetUp | None = None
 
     @classmethod
     def from_config(cls, config: Config) -> "Blueprint":
-        if config.run.code:
-            blueprint = cls._load(Path(config.run.dir, config.run.code))
-        else:
-            agent, env = config.agent, config.env
-            blueprint = cls(resolve(agent.cls), resolve(env.cls), resolve_args(agent.args), resolve_args(env.args))
-        blueprint.check()
-        return blueprint
+        agent, env, setup = config.agent, config.env, config.rollout.setup
+        if agent.reward_fn:
+            raise InputError("agent.reward_fn grades a program. An agent class is graded by env.args.reward_fn.")
+        arguments = resolve_args(agent.args), resolve_args(env.args)
+        return cls(resolve(agent.cls), resolve(env.cls), *arguments, resolve(setup) if setup else None)
 
     def new_agent(self) -> BaseAgent:
         return self.agent_class(**self.agent_args)
@@ -58,8 +53,12 @@ class Blueprint:
             raise InputError(f"{env} needs a subclass that defines {', '.join(unwritten)}.")
         for built_in in (ToolEnvironment, SingleTurnEnvironment):  # a user's own class may take any key
             options = [name for name in inspect.signature(built_in).parameters if name != "task"]
+            options += ["mcp"] * (built_in is ToolEnvironment)
             if self.env_class is built_in and (unknown := sorted(self.env_args.keys() - options)):
                 raise InputError(f"{env} has no env.args.{unknown[0]}. It takes: {', '.join(options)}.")
+        check_setup(self.setup)
+        if self._takes_mcp and self.env_args.get("mcp") is not None:
+            read_servers(self.env_args["mcp"])
         reward_fn = self.env_args.get("reward_fn")
         if reward_fn is not None and self._grades_as_built_in:
             arguments_for(reward_fn, {}, "")
@@ -73,7 +72,7 @@ class Blueprint:
             raise InputError(f"Cannot build {agent} or the tools from their arguments: {describe(error)}") from error
 
     def require_reward(self) -> None:
-        if self._grades_as_built_in and self.env_args.get("reward_fn") is None:
+        if self._grades_as_built_in and self.env_args.get("reward_fn") is None and self.setup is None:
             raise InputError(
                 f"This run has no reward: {self.env_class.__name__} gives every episode 0 without env.args.reward_fn. "
                 "Name one, such as stream_rl:math_reward_fn or my_file.py:my_reward."
@@ -89,29 +88,26 @@ class Blueprint:
                 return not any(name in vars(cls) for cls in own for name in (*methods, "_finish", "reward_fn"))
         return False
 
-    def save(self, run_dir: Path) -> str:
-        """Write what a script or notebook defined where local workers can load it, and return the file's name."""
-        try:
-            parts = cloudpickle.dumps((self.agent_class, self.env_class, self.agent_args, self.env_args))
-        except (pickle.PicklingError, TypeError) as error:
-            raise InputError(
-                f"The agent, the environment or their arguments cannot be sent to the workers ({describe(error)}). "
-                "Open files, locks and connections inside a method instead."
-            ) from error
-        paths = [str(Path(entry).resolve()) for entry in sys.path]  # for the modules beside the script
-        content = pickle.dumps({"format": FORMAT, "python": _PYTHON, "path": paths, "parts": parts})
-        name = f"code/{hashlib.sha256(content).hexdigest()[:12]}.pickle"
-        write_atomically(run_dir / name, content)
-        return name
+    @contextlib.asynccontextmanager
+    async def opened(self) -> AsyncIterator["Blueprint"]:
+        """This blueprint with what a worker's episodes share: what `setup` yields, and the tools of MCP servers."""
+        async with contextlib.AsyncExitStack() as stack:
+            shared = await stack.enter_async_context(shared_by(self.setup))
+            agent_args, env_args = dict(self.agent_args), {**self.env_args, **shared}
+            if (servers := env_args.pop("mcp", None) if self._takes_mcp else None) is not None:
+                tools = await stack.enter_async_context(mcp_tools(servers))
+                if taken := tools.keys() & build_tools(env_args.get("tools"), env_args.get("tool_map")):
+                    raise InputError(f"An MCP server and env.args both have a tool named '{min(taken)}'.")
+                env_args["tool_map"] = {**(env_args.get("tool_map") or {}), **tools}
+                if issubclass(self.agent_class, ToolAgent) and _takes(self.agent_class, "tool_map"):
+                    agent_args["tool_map"] = {**(agent_args.get("tool_map") or {}), **tools}
+            yield Blueprint(self.agent_class, self.env_class, agent_args, env_args)
 
-    @classmethod
-    def _load(cls, file: Path) -> "Blueprint":
-        """This runs code, as importing a module does. The file comes from the run folder, never from a topic."""
-        try:
-            saved = pickle.loads(file.read_bytes())
-            if saved["format"] > FORMAT or saved["python"] != _PYTHON:
-                raise ValueError(f"it has format {saved['format']}, from Python {saved['python']}")
-            sys.path += [entry for entry in saved["path"] if entry not in sys.path]
-            return cls(*pickle.loads(saved["parts"]))
-        except Exception as error:
-            raise InputError(f"Cannot load {file} ({describe(error)}). Run the script that made it again.") from error
+    @property
+    def _takes_mcp(self) -> bool:
+        """Any other class is given `env.args.mcp` as it is written."""
+        return issubclass(self.env_class, ToolEnvironment) and "mcp" not in inspect.signature(self.env_class).parameters
+
+
+def _takes(cls: type, name: str) -> bool:
+    return any(p.name == name or p.kind is p.VAR_KEYWORD for p in inspect.signature(cls).parameters.values())

@@ -1,18 +1,29 @@
 """A model's chat template, made to take any agent's messages."""
 
+import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
+from tokenizers.decoders import DecodeStream
 
 from stream_rl.errors import InputError
+from stream_rl.tools.formats.base import Schemas
+from stream_rl.tools.formats.conversations import as_user_text, new_mark, render_whole
+from stream_rl.tools.formats.replies import ReplyFormat
+from stream_rl.tools.formats.templates import TemplateTraits, traits_of
+
+logger = logging.getLogger(__name__)
 
 Message = Mapping[str, Any]
 
 # A Unicode noncharacter, put inside any control token that a user or a tool spells out. `encode` cuts the
 # text there, so the token stays text and cannot end a turn or pose as another role.
 _BREAK = "\ufdd0"
+_BREAK_MARK = new_mark()  # holds the break's place in the template, whose `tojson` might escape the character itself
 
 
 def with_roles(messages: Sequence[Message], *, system: bool, tool: bool) -> list[dict[str, Any]]:
@@ -22,8 +33,8 @@ def with_roles(messages: Sequence[Message], *, system: bool, tool: bool) -> list
     for message in messages:
         role, content = message["role"], message.get("content") or ""
         converted = (role == "tool" and not tool) or (role == "system" and not system)
-        if converted and role == "tool":
-            content = f"<tool_response>\n{content}\n</tool_response>"
+        if converted:
+            content = as_user_text(message)
         if joinable and (converted or role == "user"):  # some templates insist that roles alternate
             adapted[-1]["content"] += f"\n{content}"
         else:
@@ -42,31 +53,62 @@ def marked_if_unfinished(reply: str) -> str:
     return reply if "</think>" in reply else f"<think>\n{reply}"
 
 
+def _any_of(texts: Sequence[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, texts)) or "(?!)")
+
+
+def _escaped(value: Any, control: re.Pattern[str]) -> Any:
+    """A JSON value with a break in every control token that its strings spell out."""
+    if isinstance(value, str):
+        return control.sub(lambda match: match[0][0] + _BREAK_MARK + match[0][1:], value)
+    if isinstance(value, list | tuple):
+        return [_escaped(item, control) for item in value]
+    if isinstance(value, Mapping):
+        return {_escaped(key, control): _escaped(item, control) for key, item in value.items()}
+    return value
+
+
 class ChatFormat:
+    """Turns conversations into a model's prompts, and the model's tokens back into text."""
+
     def __init__(self, tokenizer: Any, *, disable_thinking: bool = False) -> None:
         if not getattr(tokenizer, "chat_template", None):
             raise InputError(f"The tokenizer of {tokenizer.name_or_path} has no chat template. Use a chat model.")
         self._tokenizer = tokenizer
-        self._options = {"enable_thinking": False} if disable_thinking else {}
+        # Some templates print today's date. If it changed at midnight, no conversation would continue its own tokens.
+        self._options: dict[str, Any] = {"strftime_now": datetime.now().strftime}
+        if disable_thinking:
+            self._options["enable_thinking"] = False
+        self._warned: set[str] = set()
         self._has_system_role = self._shows("system")
         self._has_tool_role = bool(re.search(r"""["']tool["']""", str(tokenizer.chat_template))) and self._shows("tool")
         sample = self._apply([{"role": role, "content": "x"} for role in ("user", "assistant", "user")])
-        control = [
-            token.content
-            for token in tokenizer.added_tokens_decoder.values()
-            if len(token.content.strip()) > 1 and (token.special or token.content in sample)
-        ]
-        self._control = re.compile("|".join(map(re.escape, control)) or "(?!)")
+        added = [token for token in tokenizer.added_tokens_decoder.values() if len(token.content.strip()) > 1]
+        # Not every token that a template writes is marked as special. A prompt may name those that are plain tags,
+        # such as <think>, to mean the token. A tool's output may not, or it could close its own <tool_response>.
+        written = [token.content for token in added if token.content in str(tokenizer.chat_template)]
+        control = [token.content for token in added if token.special or token.content in sample]
+        self._control = _any_of(control + [token for token in written if "|" in token or "｜" in token])
+        self._control_in_results = _any_of(control + written)
 
-    def render(self, messages: Sequence[Message]) -> str:
-        """The text that the model continues."""
-        escaped = [
-            {**m, "content": self._control.sub(lambda match: match[0][0] + _BREAK + match[0][1:], m["content"])}
-            if m["role"] in ("user", "tool") and m.get("content")
-            else m
-            for m in messages
-        ]
-        return self._apply(with_roles(escaped, system=self._has_system_role, tool=self._has_tool_role))
+    @property
+    def replies(self) -> ReplyFormat:
+        """How this model writes its reasoning and its tool calls."""
+        return self._traits.replies
+
+    @cached_property
+    def longest_token(self) -> int:
+        """The most characters in one token, or a little more. A text has at least its length over this in tokens."""
+        return max(map(len, self._tokenizer.get_vocab()))
+
+    def render(self, messages: Sequence[Message], tools: Schemas = ()) -> str:
+        """The text that the model continues. Raise InputError if the template refuses the conversation."""
+        escaped = [self._escaped_message(message) for message in messages]
+        if tools or any("tool_calls" in message or "reasoning_content" in message for message in messages):
+            text = self._render_whole(escaped, _escaped(tools, self._control))
+        else:
+            text = self._render_plain(escaped)
+        return text.replace(_BREAK_MARK, _BREAK)
 
     def encode(self, text: str) -> list[int]:
         parts = text.encode(errors="replace").decode().split(_BREAK)
@@ -75,10 +117,58 @@ class ChatFormat:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
-    def _apply(self, messages: Sequence[Message]) -> str:
-        return str(
-            self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **self._options)
-        )
+    def text_stream(self) -> Callable[[int], str]:
+        """A function that takes a reply's tokens one by one and returns the text that each adds.
+
+        Special tokens are kept. A token that leaves a character incomplete adds nothing yet.
+        """
+        stream, backend = DecodeStream(skip_special_tokens=False), self._tokenizer.backend_tokenizer
+        return lambda token: stream.step(backend, token) or ""
+
+    @cached_property
+    def _traits(self) -> TemplateTraits:
+        return traits_of(self._apply, str(self._tokenizer.chat_template))
+
+    def _render_plain(self, messages: Sequence[Message]) -> str:
+        """Messages of text alone reach the template as they are, unless it lacks their roles or refuses them."""
+        adapted = with_roles(messages, system=self._has_system_role, tool=self._has_tool_role)
+        try:
+            text = self._apply(adapted)
+        except InputError:
+            return self._render_whole(messages, ())
+        if any(message["role"] == "system" for message in adapted[1:]) and not self._traits.keeps_later_system:
+            self._warn_once("The chat template drops every system message but the first. Join them into one.")
+        return text
+
+    def _render_whole(self, messages: Sequence[Message], tools: Schemas) -> str:
+        if tools and self._traits.has_unknown_format:
+            self._warn_once(
+                "The chat template writes tool calls in a format that stream-rl cannot read, so the model is prompted "
+                "to use Qwen's. Serve the trained model with the same prompt."
+            )
+        return render_whole(self._apply, self._traits, messages, tools, has_tool_role=self._has_tool_role)
+
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warned:
+            self._warned.add(warning)
+            logger.warning(warning)
+
+    def _escaped_message(self, message: Message) -> Message:
+        if message["role"] in ("user", "tool"):
+            control = self._control_in_results if message["role"] == "tool" else self._control
+            return {key: value if key == "role" else _escaped(value, control) for key, value in message.items()}
+        if "tool_calls" in message:
+            return {**message, "tool_calls": _escaped(message["tool_calls"], self._control)}
+        return message
+
+    def _apply(self, messages: Sequence[Message], tools: Schemas = ()) -> str:
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages, tools=list(tools) or None, tokenize=False, add_generation_prompt=True, **self._options
+            )
+        except (TemplateError, TypeError, ValueError) as error:  # the last two, when a value is not what it expects
+            raise InputError(f"The model's chat template refuses this conversation: {error}") from error
+        return str(text)
 
     def _shows(self, role: str) -> bool:
         """Whether the template takes a message of this role where an agent would put it."""
@@ -86,5 +176,5 @@ class ChatFormat:
         probe = {"role": role, "content": "probe-text"}
         try:
             return "probe-text" in self._apply([probe, user] if role == "system" else [user, reply, probe])
-        except TemplateError:
+        except InputError:
             return False

@@ -1,7 +1,8 @@
-"""One episode's exchange with the model, within its length limits: in tokens, or through a chat endpoint."""
+"""One episode's exchange with a sampler, in tokens and within its length limits."""
 
 import asyncio
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -11,13 +12,12 @@ from stream_rl.config import Config
 from stream_rl.episodes import LOGPROB, TOKEN, Sampling, TokenStep
 from stream_rl.errors import TaskError
 from stream_rl.inference.base import Reply, Request, Sampler
-from stream_rl.inference.endpoint import ChatEndpoint, ContextFullError
 from stream_rl.model.hub import fetch_model
-from stream_rl.rollout.chat_format import ChatFormat, Message, marked_if_unfinished, opens_reasoning, with_roles
-from stream_rl.rollout.transcript import Transcript
+from stream_rl.rollout.chat_format import ChatFormat, Message, marked_if_unfinished, opens_reasoning
+from stream_rl.rollout.transcript import Prompt, Transcript
 from stream_rl.tools.base import ToolCall
-
-_CHARACTERS_PER_TOKEN = 4
+from stream_rl.tools.formats.base import Schemas
+from stream_rl.tools.formats.replies import ParsedReply
 
 
 class Turn(NamedTuple):
@@ -27,23 +27,48 @@ class Turn(NamedTuple):
     tokens: TokenStep | None = None
     calls: Sequence[ToolCall] = ()
     """The tool calls that a server took out of the text."""
+    message: Message | None = None
+    """The reply taken apart into its reasoning, content and tool calls, if that was asked for."""
+    capped: bool = False
+    """Whether it was cut off by a limit on this one reply, so that the episode may go on."""
+    stop_string: str | None = None
+    """The stop string that ended it, if one did."""
 
 
 class Dialogue(Protocol):
-    def prepare(self, messages: Sequence[Message]) -> bool:
+    def prepare(self, messages: Sequence[Message], tools: Schemas = ()) -> bool:
         """Set the next prompt, and say whether a reply fits. Raise TaskError if the first prompt is too long."""
 
     async def reply(self) -> Turn: ...
 
 
-class Lengths(NamedTuple):
+class Limits(NamedTuple):
     max_prompt_length: int
     max_response_length: int
     """All tokens after the first prompt, observations included."""
+    max_step_tokens: int | None = None
+    stop: Sequence[str] = ()
+
+    @classmethod
+    def from_config(cls, config: Config) -> "Limits":
+        return cls(*(getattr(config.rollout, name) for name in cls._fields))
 
     def check_prompt(self, length: int) -> None:
         if length > self.max_prompt_length:
             raise TaskError(f"the prompt has {length} tokens, and max_prompt_length is {self.max_prompt_length}")
+
+
+class Wishes(NamedTuple):
+    """What a caller may ask of one reply, beyond the run's own settings."""
+
+    take_apart: bool = False
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    """Like the run's own stop strings, these stay in the reply's text."""
+    stop_before: Sequence[str] = ()
+    """These are cut from it."""
+    listen: Callable[[str], bool] | None = None
+    """It is given the text so far whenever that grows, and returns True to end the reply there."""
 
 
 @dataclass(frozen=True)
@@ -52,22 +77,24 @@ class TokenPolicy:
 
     sampler: Sampler
     chat: ChatFormat
-    lengths: Lengths
+    limits: Limits
 
     @classmethod
     def from_config(cls, config: Config, tokenizer: Any = None) -> "TokenPolicy":
         from stream_rl.inference.samplers import new_sampler  # these two load torch
         from stream_rl.model.loading import load_tokenizer
 
-        rollout, folder = config.rollout, fetch_model(config.model.name)
+        folder = fetch_model(config.model.name)
         tokenizer = load_tokenizer(folder) if tokenizer is None else tokenizer
-        chat = ChatFormat(tokenizer, disable_thinking=rollout.disable_thinking)
-        lengths = Lengths(rollout.max_prompt_length, rollout.max_response_length)
-        return cls(new_sampler(config, folder, tokenizer), chat, lengths)
+        chat = ChatFormat(tokenizer, disable_thinking=config.rollout.disable_thinking)
+        return cls(new_sampler(config, folder, tokenizer), chat, Limits.from_config(config))
 
 
 class TokenDialogue:
-    """An episode's exchange with a sampler. One that continues an interrupted try first gives the `logged` replies."""
+    """An agent class takes turns, with `prepare` and `reply`. A program may have many a `prompt` to `answer` at once.
+
+    A dialogue that continues an interrupted try first gives the `logged` replies.
+    """
 
     def __init__(
         self,
@@ -77,96 +104,101 @@ class TokenDialogue:
         priority: int = 0,
         logged: Sequence[TokenStep] = (),
     ) -> None:
-        self._policy = policy
+        self.policy = policy
+        self.transcript = Transcript(policy.chat)
         self._logged = logged
         self._request = Request((), 0, sampling, seed, priority)
-        self._transcript = Transcript(policy.chat)
-        self._budget = policy.lengths.max_response_length
+        self._budget = policy.limits.max_response_length
         self._turns = 0
+        self._next: Prompt
         self.seconds_sampling = 0.0
 
-    @property
-    def _room(self) -> int:
-        return min(self._budget, self._policy.sampler.max_length - len(self._transcript.tokens))
-
-    def prepare(self, messages: Sequence[Message]) -> bool:
-        before, length = len(self._transcript.tokens), len(self._transcript.prompt(messages))
-        if self._turns:
-            self._budget -= max(0, length - before)
-            return self._room > 0
-        self._policy.lengths.check_prompt(length)
-        if self._room <= 0:
-            raise TaskError(f"the prompt has {length} tokens, and the sampler holds {self._policy.sampler.max_length}")
-        return True
+    def prepare(self, messages: Sequence[Message], tools: Schemas = ()) -> bool:
+        self._next = self.transcript.prompt(list(messages), tools, self.policy.chat.render(messages, tools))
+        return self.room_after(self._next) > 0
 
     async def reply(self) -> Turn:
-        seed = (*self._request.seed, self._turns)
-        request = self._request._replace(prompt=self._transcript.tokens, max_tokens=self._room, seed=seed)
-        if self._turns < len(self._logged):
-            reply = _reply_in(self._logged[self._turns])
-        else:
-            began = asyncio.get_running_loop().time()
-            reply = await self._policy.sampler.generate(request)
-            self.seconds_sampling += asyncio.get_running_loop().time() - began
+        return await self.answer(self._next, Wishes(take_apart=bool(self._next.tools)))
+
+    def room_after(self, prompt: Prompt) -> int:
+        """How many tokens a reply may have. Raise TaskError for a first prompt that is too long."""
+        length, holds = len(prompt.tokens), self.policy.sampler.max_length
+        if not self.transcript.steps:
+            self.policy.limits.check_prompt(length)
+            if length >= holds:
+                raise TaskError(f"the prompt has {length} tokens, and the sampler holds {holds}")
+        return min(self._budget - self.transcript.growth(prompt), holds - length)
+
+    async def answer(self, prompt: Prompt, wishes: Wishes) -> Turn:
+        """Steps are numbered in the order in which these calls return."""
+        chat, limits, number = self.policy.chat, self.policy.limits, self._turns
         self._turns += 1
-        self._budget -= len(reply.tokens)
-        text, tokens = self._transcript.record(reply)
-        return Turn(text, reply.stopped, tokens)
+        room = max(1, self.room_after(prompt))  # a concurrent reply may have used it up since the caller looked
+        allowed = min(room, wishes.max_tokens or room, limits.max_step_tokens or room)
+        stops = [*limits.stop, *wishes.stop, *wishes.stop_before]
+        if number < len(self._logged):
+            reply = _reply_in(self._logged[number])
+        else:
+            watch = _Watcher(chat, stops, wishes.listen) if stops or wishes.listen else None
+            request = self._request._replace(
+                prompt=prompt.tokens.tolist(), max_tokens=allowed, seed=(*self._request.seed, number), watch=watch
+            )
+            began = asyncio.get_running_loop().time()
+            reply = await self.policy.sampler.generate(request)
+            self.seconds_sampling += asyncio.get_running_loop().time() - began
+
+        whole = chat.decode(reply.tokens[:-1] if reply.stopped else reply.tokens)
+        text, stop = up_to_a_stop(whole, stops)
+        text = text.removesuffix(stop) if stop is not None and stop in wishes.stop_before else text
+        message = None
+        if wishes.take_apart:
+            parts = chat.replies.parse(prompt.opening + text, prompt.text, prompt.tools)
+            message = message_of(parts, (self._request.seed, number))
+        self._budget -= self.transcript.growth(prompt) + len(reply.tokens)
+        step = self.transcript.record(prompt, reply, whole, message if stop is None else None)
+        stopped = reply.stopped or stop is not None
+        if not stopped and opens_reasoning(prompt.text):
+            text = marked_if_unfinished(text)
+        return Turn(text, stopped, step, (), message, not stopped and len(reply.tokens) < room, stop)
+
+
+def up_to_a_stop(text: str, stops: Sequence[str]) -> tuple[str, str | None]:
+    """The text up to the end of the stop string that is complete first, and that string."""
+    ends = [(text.index(stop) + len(stop), -len(stop), stop) for stop in stops if stop in text]
+    end, _, stop = min(ends) if ends else (len(text), 0, None)
+    return text[:end], stop
+
+
+def message_of(parts: ParsedReply, salt: object) -> dict[str, Any]:
+    """The calls' ids follow from the salt, so an episode that is continued has the same prompts again."""
+    message: dict[str, Any] = {"role": "assistant", "content": parts.content}
+    if parts.reasoning:
+        message["reasoning_content"] = parts.reasoning
+    for index, call in enumerate(parts.calls):
+        id = f"call_{hashlib.blake2b(repr((salt, index)).encode(), digest_size=10).hexdigest()}"
+        function = {"name": call.name, "arguments": call.arguments}
+        message.setdefault("tool_calls", []).append({"id": id, "type": "function", "function": function})
+    return message
+
+
+class _Watcher:
+    """Reads a reply while it is sampled. The listener is not told of text that may turn out to be a stop string."""
+
+    def __init__(self, chat: ChatFormat, stops: Sequence[str], listen: Callable[[str], bool] | None) -> None:
+        self._decode = chat.text_stream()
+        self._stops = stops
+        self._listen = listen
+        self._unsure = max(map(len, stops), default=1) - 1
+        self._text = ""
+
+    def __call__(self, token: int) -> bool:
+        sure = max(0, len(self._text) - self._unsure)
+        self._text += self._decode(token)
+        if any(self._text.find(stop, sure) >= 0 for stop in self._stops):
+            return True
+        return self._listen is not None and self._listen(self._text[: max(0, len(self._text) - self._unsure)])
 
 
 def _reply_in(step: TokenStep) -> Reply:
     tokens, logprobs = np.frombuffer(step.reply, TOKEN), np.frombuffer(step.logprobs, LOGPROB)
     return Reply(tokens.tolist(), logprobs.tolist(), step.version, not step.cut_off)
-
-
-class EndpointDialogue:
-    """Needs no token ids. Without a tokenizer, a prompt's length is a guess until the server reports it."""
-
-    def __init__(self, endpoint: ChatEndpoint, chat: ChatFormat | None, lengths: Lengths) -> None:
-        self._endpoint = endpoint
-        self._chat = chat
-        self._lengths = lengths
-        self._messages: list[dict[str, Any]] = []
-        self._size = 0
-        """The prompt's length in tokens, by our own count or guess."""
-        self._context: int | None = None
-        """Tokens in the last prompt and reply."""
-        self._growth = 0
-        self._budget = lengths.max_response_length
-
-    def prepare(self, messages: Sequence[Message]) -> bool:
-        # Servers refuse a `tool` message that answers no call of their own format.
-        self._messages = with_roles(messages, system=True, tool=False)
-        before, self._size = self._size, self._measure(self._messages)
-        if self._context is not None:
-            self._growth = max(0, self._size - before)
-        elif self._chat is not None:
-            self._lengths.check_prompt(self._size)
-        return self._budget > self._growth
-
-    async def reply(self) -> Turn:
-        try:
-            reply = await self._endpoint.complete(self._messages, self._budget - self._growth)
-        except ContextFullError as error:
-            if self._context is None:
-                raise TaskError(f"the prompt is too long for the server: {error}") from None
-            return Turn("", stopped=False)
-        prompt = reply.prompt_tokens or (self._size if self._context is None else self._context + self._growth)
-        sampled = reply.completion_tokens or len(reply.text) // _CHARACTERS_PER_TOKEN + 1
-        if self._context is not None:
-            self._budget -= max(0, prompt - self._context)
-        elif self._chat is None:
-            self._lengths.check_prompt(prompt)
-        self._budget -= sampled
-        self._context = prompt + sampled
-        self._size += len(self._chat.encode(reply.text)) if self._chat else len(reply.text) // _CHARACTERS_PER_TOKEN
-        in_reasoning = (
-            opens_reasoning(self._chat.render(self._messages)) if self._chat else self._endpoint.opens_reasoning
-        )
-        text = marked_if_unfinished(reply.text) if in_reasoning and not reply.stopped else reply.text
-        return Turn(text, reply.stopped, calls=reply.calls)
-
-    def _measure(self, messages: Sequence[Message]) -> int:
-        if self._chat is not None:
-            return len(self._chat.encode(self._chat.render(messages)))
-        return sum(len(str(message["content"])) for message in messages) // _CHARACTERS_PER_TOKEN

@@ -77,10 +77,10 @@ class GuardedEnvironment:
         with blame("the environment's step"):
             match await self._call(self._env.step, action):
                 case observation, reward, done, info:
-                    return observation, _finite(reward), bool(done), dict(info or {})
+                    return observation, finite_reward(reward), bool(done), dict(info or {})
                 case observation, reward, terminated, truncated, info:  # as in gymnasium
                     limit = {"step_limit": True} if truncated and not terminated else {}
-                    return observation, _finite(reward), bool(terminated or truncated), dict(info or {}) | limit
+                    return observation, finite_reward(reward), bool(terminated or truncated), dict(info or {}) | limit
                 case other:
                     raise TypeError(
                         "step must return (observation, reward, done, info), or gymnasium's five values, "
@@ -91,7 +91,7 @@ class GuardedEnvironment:
         if not hasattr(self._env, "compute_final_reward"):
             return last_reward
         with blame("compute_final_reward"):
-            return _finite(await self._call(self._env.compute_final_reward))
+            return finite_reward(await self._call(self._env.compute_final_reward))
 
     async def close(self) -> None:
         try:
@@ -121,7 +121,7 @@ class GuardedEnvironment:
             raise
 
 
-def _finite(reward: Any) -> float:
+def finite_reward(reward: Any) -> float:
     if not math.isfinite(value := float(reward)):
         raise EpisodeFailedError(EndReason.ENV_ERROR, f"the reward is {value}, not a finite number")
     return value

@@ -22,7 +22,8 @@ def tracking(config: Config, run_id: str) -> Iterator[Callable[[Mapping[str, Any
     trackers: list[Any] = []
 
     def track(row: Mapping[str, Any]) -> None:
-        figures = {**row, **{f"end_reasons/{reason}": count for reason, count in row.get("end_reasons", {}).items()}}
+        nested = {f"{key}/{name}": n for key in ("end_reasons", "metrics") for name, n in row.get(key, {}).items()}
+        figures = {**row, **nested}
         values = {
             f"{row['kind']}/{name}": value
             for name, value in figures.items()

@@ -1,5 +1,5 @@
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,18 @@ from stream_rl.agents import BaseAgent
 from stream_rl.concurrency import run_blocking
 from stream_rl.config import Config
 from stream_rl.config.loading import as_config
-from stream_rl.config.references import resolve_args
+from stream_rl.config.references import resolve, resolve_args
 from stream_rl.data import Dataset
 from stream_rl.data.sources import encode_dataset
 from stream_rl.environments import BaseEnv
+from stream_rl.errors import InputError
 from stream_rl.launcher.progress import ProgressView
 from stream_rl.launcher.summary import Summary, summarize
+from stream_rl.rewards.base import RewardFunction
 from stream_rl.rollout.blueprint import Blueprint
+from stream_rl.rollout.program import Program
+from stream_rl.rollout.setup import SetUp
+from stream_rl.rollout.user_code import save_code
 from stream_rl.run_folder import RunFolder
 from stream_rl.storage import write_atomically
 
@@ -29,21 +34,34 @@ class AgentTrainer:
 
     def __init__(
         self,
-        agent_class: type[BaseAgent],
-        env_class: type[BaseEnv],
+        agent_class: type[BaseAgent] | None = None,
+        env_class: type[BaseEnv] | None = None,
         agent_args: Mapping[str, Any] | None = None,
         env_args: Mapping[str, Any] | None = None,
         config: Config | Mapping[str, Any] | None = None,
         train_dataset: Tasks | None = None,
         val_dataset: Tasks | None = None,
+        *,
+        run: Callable[..., Any] | None = None,
+        reward_fn: RewardFunction | None = None,
+        setup: SetUp | None = None,
     ) -> None:
-        self._config = as_config(config)
-        self._blueprint = Blueprint(
-            agent_class,
-            env_class,
-            resolve_args({**self._config.agent.args, **(agent_args or {})}),
-            resolve_args({**self._config.env.args, **(env_args or {})}),
-        )
+        """Give the two classes, or else a program: `run` here, or `agent.run` or `agent.command` in the config."""
+        self._config = config = as_config(config)
+        agent_args = resolve_args({**config.agent.args, **(agent_args or {})})
+        setup = setup or (resolve(config.rollout.setup) if config.rollout.setup else None)
+        self._code: Blueprint | Program
+        if agent_class and env_class and not (run or reward_fn):
+            env_args = resolve_args({**config.env.args, **(env_args or {})})
+            self._code = Blueprint(agent_class, env_class, agent_args, env_args, setup)
+        elif (run or config.agent.is_program) and not (agent_class or env_class or env_args):
+            named = Program.from_config(config)
+            self._code = Program(run or named.run, named.command, agent_args, reward_fn or named.reward_fn, setup)
+        else:
+            raise InputError(
+                "AgentTrainer takes either agent_class and env_class, whose reward goes in env_args, "
+                "or a program as run, with its reward_fn."
+            )
         self._tasks = {
             purpose: _as_lines(f"{purpose}_dataset", Dataset(tasks), self._config)
             for purpose, tasks in (("train", train_dataset), ("val", val_dataset))
@@ -56,10 +74,10 @@ class AgentTrainer:
 
         folder = RunFolder(self._config)
         folder.check()
-        self._blueprint.check()
+        self._code.check()
         # Files are named by their content, so this cannot disturb a run that is using the folder.
         data = {purpose: str(_save_tasks(folder.path, purpose, lines)) for purpose, lines in self._tasks.items()}
-        run = replace(self._config.run, code=self._blueprint.save(folder.path))
+        run = replace(self._config.run, code=save_code(self._code, folder.path))
         config = as_config(replace(self._config, run=run, data=replace(self._config.data, **data)))
         run_blocking(supervisor.train(config, ProgressView(config, Console())))
         return summarize(folder)

@@ -1,4 +1,3 @@
-import itertools
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -6,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stream_rl.episodes import LOGPROB, TOKEN, Episode
+from stream_rl.episodes import LOGPROB, Episode, parents_of, tokens_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,23 +21,28 @@ class Sample:
 
 
 def samples_of(episode: Episode) -> list[Sample]:
-    """One sample for an episode whose history only grows, and one more for each time it was rewritten."""
-    samples = []
-    tokens: NDArray[np.uint32] = np.zeros(0, TOKEN)
-    trained: list[NDArray[np.int64]] = []
-    logprobs, rewards = b"", list[float]()
-    for step, following in itertools.zip_longest(episode.steps, episode.steps[1:]):
-        tokens = step.extend(tokens)
-        trained.append(np.arange(len(tokens) - step.sampled, len(tokens)))
-        logprobs += step.logprobs
-        rewards += [0.0] * (step.sampled - 1) + [step.reward]
-        if following is None or following.keep < len(tokens):
-            columns = {
-                "sampler_logprobs": torch.tensor(np.frombuffer(logprobs, LOGPROB)),
-                "rewards": torch.tensor(rewards),
-            }
-            samples.append(Sample(tokens, np.concatenate(trained), columns))
-            trained, logprobs, rewards = [], b"", []
+    """One sample for an episode whose history only grows, and one more for each branch. No reply is in two."""
+    steps, parents = episode.steps, parents_of(episode.steps)
+    rewards = [step.reward for step in steps]
+    if steps and not any(rewards):  # a program's reward comes after its last step has been logged
+        rewards[-1] = episode.ending.reward
+    heirs: dict[int, int] = {}
+    for index, parent in enumerate(parents):
+        if parent >= 0 and steps[index].keep >= steps[parent].length:
+            heirs.setdefault(parent, index)
+
+    samples, lines = [], dict[int, list[int]]()
+    for index, tokens in enumerate(tokens_of(steps)):
+        line = [*lines.pop(index, []), index]
+        if index in heirs:
+            lines[heirs[index]] = line
+            continue
+        trained = [np.arange(steps[i].length - steps[i].sampled, steps[i].length) for i in line]
+        columns = {
+            "sampler_logprobs": torch.tensor(np.frombuffer(b"".join(steps[i].logprobs for i in line), LOGPROB)),
+            "rewards": torch.tensor([r for i in line for r in [0.0] * (steps[i].sampled - 1) + [rewards[i]]]),
+        }
+        samples.append(Sample(tokens, np.concatenate(trained), columns))
     return samples
 
 

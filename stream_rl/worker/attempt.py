@@ -12,6 +12,7 @@ import logging
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
@@ -19,7 +20,7 @@ from stream_rl.concurrency import Deadline, run_all
 from stream_rl.episodes import MAX_TRIES, Ending, EndReason, TokenStep
 from stream_rl.errors import StreamRLError
 from stream_rl.rollout.dialogue import TokenDialogue, TokenPolicy
-from stream_rl.rollout.episode import CannotContinueError, EpisodeRunner
+from stream_rl.rollout.episode import CannotContinueError, Runner
 from stream_rl.stream import events
 from stream_rl.stream.events import Group, StepsEvent, Try
 from stream_rl.stream.stats import label_of
@@ -36,7 +37,7 @@ class Rollout:
     """What all of a worker's attempts share."""
 
     worker: str
-    runner: EpisodeRunner
+    runner: Runner[Any]
     policy: TokenPolicy
     group_timeout: float
     health: Health

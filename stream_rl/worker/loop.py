@@ -11,9 +11,11 @@ import logging
 import os
 import socket
 from collections.abc import Iterator
+from typing import Any
 
 from stream_rl.broker.batching import BatchingWriter
 from stream_rl.broker.log import Log, Writer
+from stream_rl.chat_api.programs import runner_for
 from stream_rl.concurrency import CallThread, in_thread, run_beside
 from stream_rl.config import Config
 from stream_rl.config.checks import require_trainable
@@ -22,7 +24,7 @@ from stream_rl.errors import StreamRLError
 from stream_rl.inference.base import SamplerError
 from stream_rl.retrying import Reminder
 from stream_rl.rollout.dialogue import TokenPolicy
-from stream_rl.rollout.episode import EpisodeRunner
+from stream_rl.rollout.episode import Runner
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream.connection import through_outages, watch_topics
 from stream_rl.stream.events import AttemptReleased
@@ -47,8 +49,8 @@ logger = logging.getLogger(__name__)
 async def run_worker(config: Config, log: Log) -> None:
     require_trainable(config)
     async with serving(config.telemetry, WORKER):
-        runner = await in_thread(EpisodeRunner.from_config, config)
-        runner.blueprint.require_reward()
+        runner = await in_thread(runner_for, config)
+        runner.code.require_reward()
         policy = await in_thread(TokenPolicy.from_config, config)
         return_freed_memory()
         try:
@@ -67,7 +69,7 @@ def cached_weights(config: Config) -> Iterator[Fetch]:
 
 
 class Worker:
-    def __init__(self, config: Config, log: Log, runner: EpisodeRunner, policy: TokenPolicy, fetch: Fetch) -> None:
+    def __init__(self, config: Config, log: Log, runner: Runner[Any], policy: TokenPolicy, fetch: Fetch) -> None:
         self._config = config
         self._log = log
         self._runner = runner
@@ -82,7 +84,8 @@ class Worker:
         self._warn = Reminder(logger, "This worker takes no tasks until it can sample again: %s.")
 
     async def run(self) -> None:
-        await run_beside(through_outages(self._session), watch_topics(self._log, self._config))
+        async with self._runner.opened() as self._runner:
+            await run_beside(through_outages(self._session), watch_topics(self._log, self._config))
         logger.info("The run is over")
 
     async def _session(self) -> None:

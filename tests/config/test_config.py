@@ -8,7 +8,7 @@ from stream_rl.config import Config, load_config
 from stream_rl.config.hints import KEYS, RLLM_KEYS
 from stream_rl.config.loading import as_config, dump_config
 from stream_rl.errors import InputError
-from stream_rl.rollout.blueprint import Blueprint
+from stream_rl.rollout.user_code import load_code
 from stream_rl.run_folder import RunFolder
 from tests.support import ROOT
 
@@ -84,13 +84,13 @@ def test_a_moved_run_folder_is_its_own_run_dir(make_config, tmp_path):
 )
 def test_bad_classes_are_refused_at_start_up(make_config, overrides, message):
     with pytest.raises(InputError, match=message):
-        Blueprint.from_config(make_config(*overrides))
+        load_code(make_config(*overrides))
 
 
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
 def test_examples_load_from_any_folder(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    agent = Blueprint.from_config(load_config(example, ["data.train=arithmetic"])).new_agent()
+    agent = load_code(load_config(example, ["data.train=arithmetic"])).new_agent()
     agent.reset()
     agent.update_from_env("Hello?", 0.0, False, {})
     assert agent.chat_completions[-1] == {"role": "user", "content": "Hello?"}

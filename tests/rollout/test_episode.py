@@ -1,16 +1,19 @@
 import asyncio
+import dataclasses
 import threading
 import urllib.error
 
 import httpx
 import pytest
 
-from stream_rl import BaseEnv, Tool, ToolAgent, ToolEnvironment, ToolUnavailableError, math_reward_fn
+from stream_rl import BaseEnv, RewardOutput, Tool, ToolAgent, ToolEnvironment, ToolUnavailableError, math_reward_fn
 from stream_rl.episodes import EndReason
 from stream_rl.inference.base import SamplerError
 from stream_rl.rollout.blueprint import Blueprint
+from stream_rl.update.samples import samples_of
+from tests.chat_api.support import tokenizer_with
 from tests.support.games import LetterGame
-from tests.support.scripted import play
+from tests.support.scripted import assert_token_exact, play
 
 CALL = '<tool_call>{"name": "calculator", "arguments": {"expression": "6 * 7"}}</tool_call>'
 
@@ -157,3 +160,34 @@ async def test_an_error_that_says_that_a_service_is_away_is_known_as_such(error,
         raise RuntimeError("the judge failed") from error
 
     assert (await play(tools(reward_fn=judge), ["hi"]))[0].ending.outage == outage
+
+
+async def test_a_stop_string_ends_a_step_and_stays_in_its_text():
+    episode, sampler = await play(tools(), [f"{CALL} It is 7.", r"\boxed{42}"], stop=["</tool_call>"])
+    assert (episode.ending.reward, episode.steps[0].sampled, len(samples_of(episode))) == (1, len(CALL), 1)
+    assert_token_exact(episode, sampler)
+
+
+async def test_an_episode_goes_on_after_a_step_that_met_its_cap():
+    episode, sampler = await play(tools(), [f"{CALL} And so on.", r"\boxed{42}"], max_step_tokens=len(CALL) + 2)
+    assert (episode.ending.reason, episode.ending.reward, len(episode.steps)) == (EndReason.DONE, 1, 2)
+    assert_token_exact(episode, sampler)
+
+
+async def test_the_native_parser_shows_the_tools_through_the_template():
+    blueprint = dataclasses.replace(tools(), agent_args={"tools": ["calculator"], "parser_name": "native"})
+    episode, sampler = await play(blueprint, [CALL, r"\boxed{42}"], tokenizer=tokenizer_with())
+    assert episode.ending.reward == 1 and len(samples_of(episode)) == 1
+    assert sampler.tokenizer.decode(sampler.prompts[1]).startswith('<|im_start|>tools\n{"type": "function"')
+    assert_token_exact(episode, sampler)
+
+
+async def test_what_setup_yields_reaches_the_environment():
+    events = []
+
+    async def setup():
+        yield {"reward_fn": lambda task, answer: RewardOutput(0.5, {"length": len(answer), "nan": float("nan")})}
+        events.append("down")
+
+    episode, _ = await play(Blueprint(ToolAgent, ToolEnvironment, setup=setup), ["abc"])
+    assert (episode.ending.reward, episode.ending.metrics, events) == (0.5, {"length": 3}, ["down"])

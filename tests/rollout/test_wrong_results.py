@@ -10,6 +10,7 @@ from stream_rl import (
     MathAgent,
     RewardOutput,
     SingleTurnEnvironment,
+    Tool,
     ToolAgent,
     ToolEnvironment,
     math_reward_fn,
@@ -19,7 +20,10 @@ from stream_rl.episodes import EndReason, ScaleCheck, is_correct
 from stream_rl.errors import InputError
 from stream_rl.rewards.base import grade
 from stream_rl.rollout.blueprint import Blueprint
+from stream_rl.tools.base import ToolCall
+from stream_rl.tools.parsers import get_tool_parser
 from tests.rollout.test_transcript import real_template
+from tests.support import cases
 from tests.support.games import LetterGame
 from tests.support.scripted import play
 
@@ -38,6 +42,20 @@ DOUBTS = r"Perhaps \boxed{42}? No, I doubt that. " * 3
 async def test_a_reply_that_is_cut_off_in_reasoning_that_the_template_opened_earns_nothing(reply, ending):
     episode, _ = await play(MATHS, [reply], tokenizer=real_template("deepseek_r1_distill"), max_response_length=90)
     assert (episode.ending.reason, episode.ending.reward) == ending
+
+
+@pytest.mark.parametrize("case", cases("other_tool_formats.jsonl"), ids=lambda case: case["parser"])
+async def test_a_call_in_another_familys_format_is_read_and_run(case):
+    assert get_tool_parser(case["parser"])().parse(case["response"]) == [ToolCall("times", {"a": 6, "b": 9})]
+
+    def times(a: int, b: int) -> int:
+        """Multiply."""
+        return a * b
+
+    tools = {"tool_map": {"times": lambda name: Tool(name, function=times)}}
+    blueprint = Blueprint(ToolAgent, ToolEnvironment, {"parser_name": case["parser"], **tools}, tools)
+    _, sampler = await play(blueprint, [case["response"], "done"])
+    assert "<tool_response>\n54\n</tool_response>" in sampler.tokenizer.decode(sampler.prompts[1])
 
 
 TRL = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Six times nine?"}]

@@ -1,6 +1,7 @@
 """Stand-ins for all that needs tensors, files or threads. The weights are a hash of the batches trained on."""
 
 import asyncio
+import contextlib
 import zlib
 
 import msgspec
@@ -129,7 +130,7 @@ class Sampler:
 
 
 class Chat:
-    def render(self, messages):
+    def render(self, messages, tools=()):
         return "".join(messages)
 
     def encode(self, text):
@@ -144,6 +145,9 @@ class Runner:
 
     def __init__(self, rng):
         self.rng = rng
+
+    def opened(self):
+        return contextlib.nullcontext(self)
 
     async def run(self, task, dialogue, on_step, *, continuing):
         if continuing and task["kind"] == "not replayable":

@@ -14,7 +14,7 @@ from stream_rl.data.sources import RunData
 from stream_rl.errors import StreamRLError
 from stream_rl.insight.audit import audit
 from stream_rl.learner.loop import Learner
-from stream_rl.rollout.dialogue import Lengths, TokenPolicy
+from stream_rl.rollout.dialogue import Limits, TokenPolicy
 from stream_rl.stream import ledger_events
 from stream_rl.stream.events import read_events
 from stream_rl.stream.topics import Topics, ensure_topics
@@ -139,7 +139,7 @@ class World:
                 raise
 
     async def worker(self, log):
-        policy = TokenPolicy(doubles.Sampler(self.rng), doubles.Chat(), Lengths(100, 100))
+        policy = TokenPolicy(doubles.Sampler(self.rng), doubles.Chat(), Limits(100, 100))
         await Worker(self.config, log, doubles.Runner(self.rng), policy, self.disk.fetch).run()
 
     async def run(self):

@@ -6,11 +6,11 @@ import json
 
 from stream_rl.broker.log import Message, read_all
 from stream_rl.broker.memory import MemoryLog
+from stream_rl.chat_api.programs import runner_for
 from stream_rl.concurrency import cancel_all, run_all
 from stream_rl.insight.audit import audit
 from stream_rl.learner.loop import run_learner
 from stream_rl.rollout.dialogue import TokenPolicy
-from stream_rl.rollout.episode import EpisodeRunner
 from stream_rl.stream.events import STEPS
 from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.topics import Topics, ensure_topics
@@ -28,7 +28,7 @@ class Cluster:
         await run_learner(self.config, self.log, grace=grace)
 
     async def worker(self, tamper=None):
-        runner, policy = EpisodeRunner.from_config(self.config), TokenPolicy.from_config(self.config)
+        runner, policy = runner_for(self.config), TokenPolicy.from_config(self.config)
         if tamper:
             tamper(policy.sampler)
         try:

@@ -1,11 +1,15 @@
 """A sampler that says what it is told to, and episodes played with it."""
 
+import asyncio
+
+from stream_rl.chat_api.programs import ProgramRunner
 from stream_rl.episodes import Episode, Sampling
 from stream_rl.inference.base import Reply
-from stream_rl.rollout.blueprint import Blueprint
 from stream_rl.rollout.chat_format import ChatFormat
-from stream_rl.rollout.dialogue import Lengths, TokenDialogue, TokenPolicy
+from stream_rl.rollout.dialogue import Limits, TokenDialogue, TokenPolicy
 from stream_rl.rollout.episode import EpisodeRunner
+from stream_rl.rollout.program import Program
+from stream_rl.update.samples import samples_of
 from tests.support.models import tiny_tokenizer
 
 
@@ -13,6 +17,7 @@ class ScriptedSampler:
     """Spells each reply letter by letter, which is never how the tokenizer would encode it."""
 
     max_length = 100_000
+    pause = 0
 
     def __init__(self, tokenizer, replies):
         self.tokenizer = tokenizer
@@ -25,16 +30,23 @@ class ScriptedSampler:
             raise reply
         tokens = [token for letter in reply for token in self.tokenizer.encode(letter, add_special_tokens=False)]
         whole = [*tokens, self.tokenizer.eos_token_id]
-        tokens = whole[: request.max_tokens]
+        tokens = []
+        for token in whole[: request.max_tokens]:
+            await asyncio.sleep(self.pause)
+            tokens.append(token)
+            if len(tokens) < len(whole) and request.watch and request.watch(token):
+                break
         self.prompts.append(list(request.prompt))
         self.spoken.append(tokens)
         return Reply(tokens, [-1.0] * len(tokens), 0, tokens == whole)
 
 
-async def play(blueprint: Blueprint, replies, task=None, tokenizer=None, **limits):
+async def play(code, replies, task=None, tokenizer=None, pause=0, **limits):
+    """`code` is a blueprint or a program."""
     tokenizer = tokenizer or tiny_tokenizer()
     sampler = ScriptedSampler(tokenizer, replies)
-    lengths = Lengths(limits.pop("max_prompt_length", 5000), limits.pop("max_response_length", 5000))
+    sampler.pause = pause
+    lengths = Limits(5000, 5000)._replace(**{name: limits.pop(name) for name in Limits._fields if name in limits})
     dialogue = TokenDialogue(TokenPolicy(sampler, ChatFormat(tokenizer), lengths), Sampling(), [0])
     steps = []
 
@@ -42,5 +54,14 @@ async def play(blueprint: Blueprint, replies, task=None, tokenizer=None, **limit
         steps.append(step)
 
     task = {"question": "6 times 7?", "ground_truth": "42"} if task is None else task
-    ending, sampler.trajectory = await EpisodeRunner(blueprint, **limits).run(task, dialogue, on_step)
+    async with (ProgramRunner if isinstance(code, Program) else EpisodeRunner)(code, **limits).opened() as runner:
+        ending, sampler.trajectory = await runner.run(task, dialogue, on_step)
     return Episode(steps, ending), sampler
+
+
+def assert_token_exact(episode, sampler):
+    """Each sampled token is trained once, after the very tokens that the sampler had seen."""
+    trained = [tuple(sample.tokens[: at + 1].tolist()) for sample in samples_of(episode) for at in sample.trained]
+    pairs = zip(sampler.prompts, sampler.spoken, strict=True)
+    sampled = [(*prompt, *reply[: at + 1]) for prompt, reply in pairs for at in range(len(reply))]
+    assert sorted(trained) == sorted(sampled)

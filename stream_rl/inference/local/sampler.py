@@ -109,7 +109,7 @@ class TransformersSampler:
             if not (batch := sorted(self._generations, key=lambda g: g.request.priority)):
                 return
             try:
-                finished = await self._thread.call(self._pass, batch, self._version)
+                advanced = await self._thread.call(self._pass, batch, self._version)
             except Exception as error:
                 logger.exception("A forward pass failed: %s", describe(error))
                 self._decoder = self._new_decoder()  # the pass may have left slots half written
@@ -117,12 +117,20 @@ class TransformersSampler:
                     if not generation.reply.done():
                         generation.reply.set_exception(SamplerError(f"the model failed: {describe(error)}"))
             else:
-                for generation, reply in finished:
+                for generation in advanced:
                     if not generation.reply.done():
-                        generation.reply.set_result(reply)
+                        self._end_if_over(generation)
+
+    def _end_if_over(self, generation: _Generation) -> None:
+        request, token = generation.request, generation.tokens[-1]
+        stopped = token in self._end_ids
+        if stopped or (request.watch and request.watch(token)) or len(generation.logprobs) == request.max_tokens:
+            tokens = generation.tokens[len(request.prompt) :]
+            generation.reply.set_result(Reply(tokens, generation.logprobs, generation.version, stopped))
 
     @torch.inference_mode()
-    def _pass(self, batch: list[_Generation], version: int) -> list[tuple[_Generation, Reply]]:
+    def _pass(self, batch: list[_Generation], version: int) -> list[_Generation]:
+        """Return those that have drawn a token."""
         ready, logits, rows = self._decoder.advance(list(batch))
         for generation in batch:
             if not generation.begun:  # it is labelled with the oldest weights that went into its cache
@@ -133,16 +141,12 @@ class TransformersSampler:
             assert isinstance(sequence, _Generation)
             by_sampling[sequence.request.sampling].append((sequence, row))
 
-        finished = []
         for sampling, members in by_sampling.items():
             drawn = draw(logits, sampling, [row for _, row in members], [g.rng.random() for g, _ in members])
             for (generation, _), token, logprob in zip(members, *drawn, strict=True):
                 generation.tokens.append(token)
                 generation.logprobs.append(logprob)
-                if (stopped := token in self._end_ids) or len(generation.logprobs) == generation.request.max_tokens:
-                    tokens = generation.tokens[len(generation.request.prompt) :]
-                    finished.append((generation, Reply(tokens, generation.logprobs, generation.version, stopped)))
-        return finished
+        return [generation for members in by_sampling.values() for generation, _ in members]
 
     def _new_decoder(self) -> Decoder:
         return TreeDecoder(self._model, self._capacity) if self._capacity else PlainDecoder(self._model)

@@ -1,7 +1,8 @@
 """The routes of a vLLM server that training uses."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Annotated, Any, TypeVar
 
 import aiohttp
@@ -12,6 +13,7 @@ from stream_rl.inference.base import SamplerError
 
 T = TypeVar("T")
 _CONTROL_DEADLINE = 600.0
+_IN_TOKENS = {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
 
 
 class RefusedError(SamplerError):
@@ -33,7 +35,7 @@ class _Logprob(msgspec.Struct):
 class Completion(msgspec.Struct):
     token_ids: list[int]
     logprobs: _Logprobs
-    finish_reason: str
+    finish_reason: str | None
     prompt_logprobs: list[dict[int, _Logprob] | None] | None = None
 
 
@@ -68,8 +70,18 @@ class VllmClient:
         )
 
     async def complete(self, body: Mapping[str, Any], deadline: float | None = _CONTROL_DEADLINE) -> Completion:
-        body = {**body, "logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
+        body = {**body, **_IN_TOKENS}
         return _decoded(await self._request("POST", "/v1/completions", body, deadline), _Completions).choices[0]
+
+    async def stream(self, body: Mapping[str, Any]) -> AsyncGenerator[Completion, None]:
+        """The parts of a completion, each with its new tokens."""
+        async with self._response("POST", "/v1/completions", {**body, **_IN_TOKENS, "stream": True}, None) as response:
+            pending = b""
+            async for chunk in response.content.iter_any():  # the first line repeats the prompt, however long
+                *lines, pending = (pending + chunk).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data: {"):
+                        yield _decoded(line.removeprefix(b"data: "), _Completions).choices[0]
 
     async def check_health(self) -> None:
         await self._request("GET", "/health", deadline=60)
@@ -94,15 +106,21 @@ class VllmClient:
     async def _request(
         self, method: str, route: str, body: Any = None, deadline: float | None = _CONTROL_DEADLINE
     ) -> bytes:
+        async with self._response(method, route, body, deadline) as response:
+            return await response.read()
+
+    @contextlib.asynccontextmanager
+    async def _response(
+        self, method: str, route: str, body: Any, deadline: float | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         timeout = aiohttp.ClientTimeout(total=deadline, sock_connect=15)
         try:
             async with self._session.request(method, self.url + route, json=body, timeout=timeout) as response:
-                content = await response.read()
+                if response.status != 200:
+                    raise RefusedError(route, response.status, await response.text(errors="replace"))
+                yield response
         except (aiohttp.ClientError, TimeoutError) as error:
             raise SamplerError(f"vLLM at {self.url} gave no answer ({describe(error)})") from error
-        if response.status != 200:
-            raise RefusedError(route, response.status, content.decode(errors="replace"))
-        return content
 
 
 def _decoded(content: bytes, kind: type[T]) -> T:

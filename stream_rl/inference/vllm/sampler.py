@@ -79,6 +79,8 @@ class VllmSampler:
             "top_k": sampling.top_k,
             "stop_token_ids": self._end_ids,
         }
+        if request.watch is not None:
+            return await self._stream(body, request.priority, request.watch)
         while True:
             await self._until_verified()
             version, doubts = self._version, self._doubts
@@ -91,6 +93,27 @@ class VllmSampler:
         if reason not in ("stop", "length") or not tokens or len(tokens) != len(logprobs):
             raise SamplerError(f"vLLM ended a reply of {len(tokens)} tokens with '{reason}'")
         return Reply(tokens, logprobs, version, reason == "stop" or tokens[-1] in self._end_ids)
+
+    async def _stream(self, body: dict[str, Any], priority: int, watch: abc.Callable[[int], bool]) -> Reply:
+        """Tokens that have been passed on cannot be taken back, so a doubt about the weights fails the reply."""
+        await self._until_verified()
+        reply, doubts, reason = Reply([], [], self._version, stopped=False), self._doubts, None
+        async with contextlib.aclosing(self._client.stream(body | self._addressed(priority))) as parts:
+            async for part in parts:
+                if not reply.tokens:  # one connection stays with one server
+                    await self._check_tag()
+                await self._until_verified()
+                if doubts != self._doubts or len(part.token_ids) != len(part.logprobs.token_logprobs):
+                    raise SamplerError("vLLM's weights came into doubt during a reply, or its tokens were incomplete")
+                for token, logprob in zip(part.token_ids, part.logprobs.token_logprobs, strict=True):
+                    reply.tokens.append(token)
+                    reply.logprobs.append(logprob)
+                    if token not in self._end_ids and watch(token):
+                        return reply  # closing the connection ends the request
+                reason = part.finish_reason
+        if reason not in ("stop", "length") or not reply.tokens:
+            raise SamplerError(f"vLLM ended a reply of {len(reply.tokens)} tokens with '{reason}'")
+        return reply._replace(stopped=reason == "stop" or reply.tokens[-1] in self._end_ids)
 
     async def pause(self) -> None:
         self._verified.clear()

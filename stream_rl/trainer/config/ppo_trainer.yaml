@@ -30,6 +30,9 @@ model:
 agent:
   class: stream_rl:ToolAgent
   args: {}
+  run: null
+  command: null
+  reward_fn: null
   max_steps: Use `rollout.max_steps`.
   trajectory_timeout: Use `rollout.group_timeout`, which covers all the episodes of a task.
 env:
@@ -56,6 +59,9 @@ rollout:
   disable_thinking: false
   max_prompt_length: 2048
   max_response_length: 2048
+  max_step_tokens: null
+  stop: []
+  setup: null
   max_steps: null
   concurrency: 256
   cache_tokens: null

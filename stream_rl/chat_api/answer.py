@@ -1,0 +1,108 @@
+"""One call that is being answered. It goes on whether or not its client stays."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
+
+from stream_rl.chat_api.calls import ApiError, Call, Choice, Delta, Receipt
+from stream_rl.concurrency import run_all
+from stream_rl.rollout.chat_format import Message
+from stream_rl.rollout.dialogue import TokenDialogue, Turn, Wishes
+from stream_rl.rollout.transcript import Prompt
+
+OnTurn = Callable[[Turn], Awaitable[None]]
+
+
+class Answer:
+    def __init__(self, call: Call, dialogue: TokenDialogue, prompt: Prompt) -> None:
+        self.receipt = Receipt(f"chatcmpl-{uuid.uuid4().hex}", int(time.time()), len(prompt.tokens))
+        self._call = call
+        self._dialogue = dialogue
+        self._prompt = prompt
+        self._replies = dialogue.policy.chat.replies
+        self._texts = [""] * call.choices
+        self._sent = [(0, 0)] * call.choices
+        """For each choice, how much of its reasoning and of its content has been streamed."""
+        self._grown = asyncio.Event()
+        self.has_a_client = True
+        self.was_left = False
+        self.task: asyncio.Task[list[Choice]]
+
+    def start(self, guard: Callable[[], AbstractContextManager[None]], on_turn: OnTurn) -> None:
+        async def run() -> list[Choice]:
+            with guard():
+                return await self._sample_all(on_turn)
+
+        self.task = asyncio.create_task(run())
+        self.task.add_done_callback(lambda _: self._grown.set())
+
+    async def choices(self) -> list[Choice]:
+        """Every choice's step has been logged by the time that this returns."""
+        await asyncio.wait([self.task])
+        if self.task.cancelled():
+            raise ApiError(401, "The episode of this API key has ended.", code="invalid_api_key")
+        return self.task.result()
+
+    async def deltas(self) -> list[Delta] | None:
+        """Wait for more text. Give None once the answer is complete, and `rest` has whatever was not streamed."""
+        if not self.task.done():
+            await self._grown.wait()
+            self._grown.clear()
+        if self.task.done():
+            return None
+        prompt = self._prompt
+        parts = [self._replies.so_far(prompt.opening + text, prompt.text, prompt.tools) for text in self._texts]
+        return self._unsent([(reasoning, self._after_prefill(content)) for reasoning, content in parts])
+
+    def rest(self, choices: list[Choice]) -> list[Delta]:
+        return self._unsent([(c.message.get("reasoning_content", ""), c.message["content"]) for c in choices])
+
+    def leave(self) -> None:
+        """No one waits for it any more. A client may have acted on what was streamed, so that much is still logged."""
+        self.was_left = True
+        if not any(self._texts):
+            self.task.cancel()
+
+    def _unsent(self, parts: list[tuple[str, str]]) -> list[Delta]:
+        deltas = []
+        for index, (reasoning, content) in enumerate(parts):
+            thought, said = self._sent[index]
+            self._sent[index] = max(thought, len(reasoning)), max(said, len(content))
+            deltas.append(Delta(index, reasoning[thought:], content[said:]))
+        return [delta for delta in deltas if delta.reasoning or delta.content]
+
+    async def _sample_all(self, on_turn: OnTurn) -> list[Choice]:
+        if self._call.choices == 1:
+            return [await self._sample(0, on_turn)]
+        return await run_all([self._sample(index, on_turn) for index in range(self._call.choices)])
+
+    async def _sample(self, index: int, on_turn: OnTurn) -> Choice:
+        def listen(text: str) -> bool:
+            self._texts[index] = text
+            self._grown.set()
+            return self.was_left
+
+        call, call_end = self._call, self._replies.call_end
+        stop = [call_end] if call.one_call_only and call.tools and call_end else []
+        wishes = Wishes(True, call.max_tokens, stop, call.stop, listen if call.stream else None)
+        turn = await self._dialogue.answer(self._prompt, wishes)
+        assert turn.message is not None and turn.tokens is not None
+        if call.one_call_only and "tool_calls" in turn.message:  # not every format has a text that ends a call
+            turn = turn._replace(message={**turn.message, "tool_calls": turn.message["tool_calls"][:1]})
+        await on_turn(turn)
+        return self._choice(turn)
+
+    def _choice(self, turn: Turn) -> Choice:
+        assert turn.message is not None and turn.tokens is not None
+        message: Message = {**turn.message, "content": self._after_prefill(turn.message["content"])}
+        if not turn.stopped:
+            return Choice(message, "length", None, turn.tokens.sampled)
+        if "tool_calls" not in message and turn.stop_string in self._call.stop:
+            return Choice(message, "stop_string", turn.stop_string, turn.tokens.sampled)
+        return Choice(message, "tool_calls" if "tool_calls" in message else "end", None, turn.tokens.sampled)
+
+    def _after_prefill(self, content: str) -> str:
+        prefill = self._call.prefill.lstrip()
+        return content if not prefill else "" if prefill.startswith(content) else content.lstrip().removeprefix(prefill)

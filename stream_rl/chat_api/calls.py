@@ -1,0 +1,139 @@
+"""A call of the chat API and its answer, in neither dialect's words. Messages have the form that ChatFormat takes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+
+import msgspec
+
+from stream_rl.rollout.chat_format import Message
+
+T = TypeVar("T")
+MODEL = "stream-rl"
+"""The one model that the API lists. It has no slash, which frameworks would read as a provider's name."""
+MOST_CHOICES, MOST_STOPS, LONGEST_STOP = 32, 16, 200
+
+
+class ApiError(Exception):
+    """A call that is refused. Each dialect gives it its own shape."""
+
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+
+class TooLongError(ApiError):
+    """Clients know this one by its code, or by the words that each provider begins it with."""
+
+    def __init__(self, tokens: int, most: int, why: str) -> None:
+        message = f"This model's maximum context length is {most} tokens. However, your messages resulted in {tokens}"
+        super().__init__(400, f"{message} tokens ({why}).", param="messages", code="context_length_exceeded")
+        self.in_anthropic_words = f"prompt is too long: {tokens} tokens > {most} maximum ({why})"
+
+
+def unsupported(param: str, what: str) -> ApiError:
+    return ApiError(400, f"{what} is not supported.", param=param, code="unsupported_parameter")
+
+
+def decoded(body: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ApiError(400, f"The request's body is not valid: {error}.") from None
+
+
+@dataclass(frozen=True)
+class Call:
+    messages: list[dict[str, Any]]
+    tools: Sequence[dict[str, Any]] = ()
+    must_call: bool | str = False
+    """Whether the reply must call a tool, or the name of the one that it must call."""
+    one_call_only: bool = False
+    prefill: str = ""
+    """How the reply is made to begin."""
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    choices: int = 1
+    stream: bool = False
+    shows_usage: bool = False
+    shows_reasoning: bool = True
+
+    def __post_init__(self) -> None:
+        names = [tool["function"]["name"] for tool in self.tools]
+        if not self.messages:
+            raise ApiError(400, "messages must hold at least one message.", param="messages")
+        if self.must_call and (not names or self.must_call not in (True, *names)):
+            raise ApiError(400, "tool_choice asks for a tool that is not among the tools.", param="tool_choice")
+        if not 1 <= self.choices <= MOST_CHOICES:
+            raise ApiError(400, f"n must be from 1 to {MOST_CHOICES}.", param="n")
+        if self.max_tokens is not None and self.max_tokens < 1:
+            raise ApiError(400, "max_tokens must be at least 1.", param="max_tokens")
+        if len(self.stop) > MOST_STOPS or not all(0 < len(stop) <= LONGEST_STOP for stop in self.stop):
+            raise ApiError(
+                400, f"Give up to {MOST_STOPS} stop strings of 1 to {LONGEST_STOP} characters.", param="stop"
+            )
+
+
+class Choice(NamedTuple):
+    message: Message
+    finish: Literal["end", "length", "tool_calls", "stop_string"]
+    stop_string: str | None
+    tokens: int
+
+
+class Receipt(NamedTuple):
+    """What is known of an answer before its first token."""
+
+    id: str
+    created: int
+    prompt_tokens: int
+
+
+class Delta(NamedTuple):
+    """Text that a choice has added since its last delta."""
+
+    choice: int
+    reasoning: str
+    content: str
+
+
+class EventStream(Protocol):
+    """Turns one answer into server-sent events, as it comes."""
+
+    def begin(self) -> Iterator[bytes]: ...
+
+    def add(self, delta: Delta) -> Iterator[bytes]: ...
+
+    def end(self, choices: Sequence[Choice]) -> Iterator[bytes]:
+        """All the text has been added by now, and the tool calls have not."""
+
+    def fail(self, error: ApiError) -> Iterator[bytes]: ...
+
+
+class Dialect(Protocol):
+    """A module with these names."""
+
+    def read(self, body: bytes) -> Call: ...
+
+    def whole(self, call: Call, receipt: Receipt, choices: Sequence[Choice]) -> dict[str, Any]: ...
+
+    def events(self, call: Call, receipt: Receipt) -> EventStream: ...
+
+    def error(self, error: ApiError) -> dict[str, Any]: ...
+
+
+def tool_schema(name: str, description: str | None, parameters: dict[str, Any] | None) -> dict[str, Any]:
+    """The same tool gives the same prompt in both dialects."""
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def tool_call(id: str, name: str, arguments: dict[str, Any] | str) -> dict[str, Any]:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def reply_message(content: str, reasoning: str, calls: list[dict[str, Any]]) -> dict[str, Any]:
+    optional = {"reasoning_content": reasoning, "tool_calls": calls}
+    return {"role": "assistant", "content": content} | {key: value for key, value in optional.items() if value}

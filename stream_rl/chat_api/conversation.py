@@ -1,0 +1,130 @@
+"""One episode as the chat API sees it: calls come in, in any order and several at once, and each reply becomes a step.
+
+A reply is handed to `on_turn`, which logs it, before its last byte goes out. A call that the client's SDK repeats gets
+the first one's answer, so each reply is sampled and trained once. The same request sent again on purpose is a new call.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+
+from stream_rl.chat_api.answer import Answer
+from stream_rl.chat_api.calls import ApiError, Call, TooLongError
+from stream_rl.chat_api.history import History
+from stream_rl.episodes import EndReason
+from stream_rl.errors import InputError, TaskError, describe
+from stream_rl.rollout.chat_format import Message
+from stream_rl.rollout.dialogue import TokenDialogue, Turn
+from stream_rl.rollout.transcript import Prompt
+
+_BRANCHES = 64
+_RETRIABLE = 64
+
+
+class Conversation:
+    def __init__(
+        self,
+        dialogue: TokenDialogue,
+        on_turn: Callable[[Sequence[Message], Turn], Awaitable[None]],
+        max_steps: int | None = None,
+        while_sampling: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> None:
+        dialogue.transcript.branches = _BRANCHES
+        self._dialogue = dialogue
+        self._on_turn = on_turn
+        self._max_steps = max_steps
+        self._while_sampling = while_sampling
+        self._history = History()
+        self._recent: deque[tuple[bytes, Answer]] = deque(maxlen=_RETRIABLE)
+        self._running: set[Answer] = set()
+        self._steps = 0
+        self.limit: EndReason | None = None
+        """Which of the episode's limits a call has run into, if any."""
+        self.refusal = ""
+        """Why the last call that could not be answered was refused."""
+        self.failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        """It gets the first error of the sampler or of the log. Neither is the program's doing."""
+
+    def answer(self, call: Call, body: bytes, *, is_retry: bool) -> Answer:
+        request = hashlib.blake2b(body, digest_size=16).digest()
+        if is_retry and not call.stream and (earlier := self._unanswered(request)):
+            earlier.has_a_client = True
+            return earlier
+        messages, digest = self._history.restore(call.messages)
+        answer = Answer(call, self._dialogue, self._prompt(call, messages))
+
+        async def on_turn(turn: Turn) -> None:
+            assert turn.message is not None
+            if not (turn.stopped or turn.capped or answer.was_left):
+                self.limit = EndReason.LENGTH_LIMIT
+            self._history.remember(digest, turn.message)
+            await self._on_turn(messages, turn)
+
+        self._steps += call.choices
+        self._running.add(answer)
+        self._recent.append((request, answer))
+        answer.start(self._guarded, on_turn)
+        answer.task.add_done_callback(lambda _: self._done(answer))
+        return answer
+
+    async def finish(self) -> None:
+        """Give up the calls that are still open, once their program has ended."""
+        for answer in self._running:
+            answer.leave()
+        await asyncio.gather(*(answer.task for answer in self._running), return_exceptions=True)
+
+    def cancel(self) -> None:
+        for answer in self._running:
+            answer.task.cancel()
+
+    def _unanswered(self, request: bytes) -> Answer | None:
+        """One whose client has gone, or else the last, since its answer may have been lost on the way."""
+        alike = [answer for digest, answer in reversed(self._recent) if digest == request]
+        return min(alike, key=lambda answer: answer.has_a_client, default=None)
+
+    def _prompt(self, call: Call, messages: list[Message]) -> Prompt:
+        policy, transcript = self._dialogue.policy, self._dialogue.transcript
+        if self._max_steps is not None and self._steps + call.choices > self._max_steps:
+            self.limit = EndReason.STEP_LIMIT
+            raise ApiError(400, f"This episode has had its {self._max_steps} replies (rollout.max_steps).")
+        try:
+            text = policy.chat.render(messages, call.tools)
+        except InputError as error:
+            raise ApiError(400, str(error), param="messages") from None
+        opening = call.prefill
+        if call.must_call:
+            opening += policy.chat.replies.call_opening(text, None if call.must_call is True else call.must_call)
+        limits = policy.limits
+        most = limits.max_prompt_length + limits.max_response_length * bool(transcript.steps)
+        most = min(most, policy.sampler.max_length - 1)
+        if (at_least := len(text + opening) // policy.chat.longest_token) > most:  # encoding it would take seconds
+            raise self._too_long(at_least, most)
+        prompt = transcript.prompt(messages, call.tools, text, opening)
+        with contextlib.suppress(TaskError):
+            if (room := self._dialogue.room_after(prompt)) > 0:
+                return prompt
+            most = min(most, max(0, len(prompt.tokens) + room - 1))
+        raise self._too_long(len(prompt.tokens), most)
+
+    def _too_long(self, tokens: int, most: int) -> TooLongError:
+        self.limit = EndReason.LENGTH_LIMIT
+        key = "max_response_length" if self._dialogue.transcript.steps else "max_prompt_length"
+        return TooLongError(tokens, most, f"see rollout.{key}")
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            with self._while_sampling():
+                yield
+        except Exception as error:
+            if not self.failure.done():
+                self.failure.set_result(error)
+            raise ApiError(500, f"The model gave no reply: {describe(error)}.") from error
+
+    def _done(self, answer: Answer) -> None:
+        self._running.discard(answer)
+        if answer.task.cancelled() or answer.task.exception():
+            self._recent = deque((pair for pair in self._recent if pair[1] is not answer), _RETRIABLE)

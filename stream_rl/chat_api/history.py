@@ -1,0 +1,73 @@
+"""Recognises the model's earlier replies among the messages that a client sends back. It does no I/O.
+
+Clients reorder and respace a call's arguments, trim text and drop reasoning. A message is an earlier reply if it says
+the same and makes the same calls, after the same conversation. It is then put back as the model gave it, so that the
+transcript finds its sampled tokens. Any other message stays as the client wrote it, and is encoded anew.
+"""
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from stream_rl.rollout.chat_format import Message
+
+_REMEMBERED = 4096
+
+
+class History:
+    def __init__(self) -> None:
+        self._replies: dict[bytes, list[Message]] = {}
+        """By a digest of all that was said up to their end. Several may differ only in their reasoning."""
+
+    def restore(self, messages: Sequence[Message]) -> tuple[list[Message], bytes]:
+        """The messages with the replies put back, and the digest of them all, which `remember` takes."""
+        restored, digest = [], b""
+        for message in _with_results_in_order(messages):
+            digest = _digest(digest, message)
+            restored.append(_as_given(message, replies) if (replies := self._replies.get(digest)) else message)
+        return restored, digest
+
+    def remember(self, after: bytes, reply: Message) -> None:
+        self._replies.setdefault(_digest(after, reply), []).append(reply)
+        if len(self._replies) > _REMEMBERED:
+            del self._replies[next(iter(self._replies))]
+
+
+def _digest(before: bytes, message: Message) -> bytes:
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    content = message["content"].strip() if message["role"] == "assistant" else message["content"]
+    said = msgspec.json.encode([message["role"], content, calls], order="sorted")
+    return hashlib.blake2b(before + said, digest_size=16).digest()
+
+
+def _as_given(sent: Message, replies: list[Message]) -> Message:
+    """The calls keep the client's ids, since the results that follow name those."""
+
+    def likeness(reply: Message) -> tuple[bool, bool]:
+        return _ids(reply) == _ids(sent), reply.get("reasoning_content") == sent.get("reasoning_content", "").strip()
+
+    reply = max(reversed(replies), key=likeness)
+    calls = [call | {"id": id} for call, id in zip(reply.get("tool_calls", ()), _ids(sent), strict=True)]
+    return {**reply, "tool_calls": calls} if calls else reply
+
+
+def _ids(message: Message) -> list[str]:
+    return [call["id"] for call in message.get("tool_calls", ())]
+
+
+def _with_results_in_order(messages: Sequence[Message]) -> list[Message]:
+    """Most templates show no ids, so the model can tell whose result is whose only by their order."""
+    ordered: list[Message] = []
+    for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        calls: list[dict[str, Any]] = ordered[-1].get("tool_calls", []) if is_result and ordered else []
+        places = {call["id"]: place for place, call in enumerate(calls)}
+        if len(places) != len(calls) or not calls:
+            ordered += run
+            continue
+        for result in sorted(run, key=lambda result: places.get(result["tool_call_id"], len(calls))):
+            place = places.get(result["tool_call_id"])
+            ordered.append(result if place is None else {**result, "name": calls[place]["function"]["name"]})
+    return ordered

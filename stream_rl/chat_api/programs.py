@@ -1,0 +1,214 @@
+"""An episode that a program plays: it gets a key to the chat API on loopback, runs, and is graded.
+
+The key names the episode and dies with it. The program's clock runs only while it is not waiting for the model. A
+program that fails after it ran into a limit is graded with no answer, since trying again would hide long replies from
+training. Any other failure is tried again, like an environment's.
+"""
+
+import asyncio
+import contextlib
+import copy
+import dataclasses
+import secrets
+from collections.abc import AsyncIterator, Iterator, Sequence
+from numbers import Real
+from typing import Any, Self
+
+from aiohttp import web
+
+from stream_rl.agents import Step, Trajectory
+from stream_rl.chat_api.calls import MODEL, ApiError
+from stream_rl.chat_api.command import run_command
+from stream_rl.chat_api.conversation import Conversation
+from stream_rl.chat_api.server import ChatRoutes, keys_in, listening
+from stream_rl.chat_api.user_loop import UserLoop
+from stream_rl.concurrency import Deadline, run_beside
+from stream_rl.config import Config
+from stream_rl.episodes import EndReason
+from stream_rl.rewards.base import RewardOutput, conversation, grade
+from stream_rl.rollout.chat_format import Message
+from stream_rl.rollout.dialogue import Dialogue, TokenDialogue, Turn
+from stream_rl.rollout.endpoint_dialogue import EndpointDialogue
+from stream_rl.rollout.episode import CannotContinueError, EpisodeRunner, OnStep, Runner
+from stream_rl.rollout.guards import EpisodeFailedError, blame, finite_reward
+from stream_rl.rollout.program import Endpoint, Program
+from stream_rl.rollout.user_code import load_code
+
+
+def runner_for(config: Config) -> Runner[Any]:
+    code, rollout = load_code(config), config.rollout
+    if isinstance(code, Program):
+        return ProgramRunner(code, rollout.env_timeout, rollout.max_steps, gamma=config.algorithm.gamma)
+    return EpisodeRunner(code, rollout.env_timeout, rollout.max_steps, gamma=config.algorithm.gamma)
+
+
+class _Host:
+    """What the programs of one worker share: the API's server and their event loop."""
+
+    def __init__(self, program: Program) -> None:
+        self.loop = UserLoop(program.setup)
+        self.url = ""
+        self._conversations: dict[str, Conversation] = {}
+
+    def conversation_of(self, request: web.Request) -> Conversation:
+        for key in keys_in(request):
+            if key in self._conversations:
+                return self._conversations[key]
+        raise ApiError(401, "The API key is wrong, or its episode has ended.", code="invalid_api_key")
+
+    @contextlib.contextmanager
+    def endpoint_for(self, talk: Conversation) -> Iterator[Endpoint]:
+        self._conversations[key := f"sk-{secrets.token_hex(24)}"] = talk
+        try:
+            yield Endpoint(self.url, key, MODEL)
+        finally:
+            del self._conversations[key]
+
+
+@dataclasses.dataclass(frozen=True)
+class ProgramRunner(Runner[Program]):
+    _host: _Host | None = None
+
+    @contextlib.asynccontextmanager
+    async def opened(self) -> AsyncIterator[Self]:
+        host = _Host(self.code)
+        try:
+            await host.loop.start()
+            async with listening(ChatRoutes(host.conversation_of).app, "127.0.0.1", 0) as port:
+                host.url = f"http://127.0.0.1:{port}/v1"
+                yield dataclasses.replace(self, _host=host)
+        finally:
+            await host.loop.close()
+
+    async def _play(
+        self,
+        dialogue: Dialogue,
+        trajectory: Trajectory,
+        on_step: OnStep | None,
+        cleanup: contextlib.AsyncExitStack,
+        *,
+        continuing: bool,
+    ) -> EndReason:
+        if continuing:
+            raise CannotContinueError("a program cannot be replayed")
+        assert self._host is not None
+        play = _Play(self.code, self._host, self.env_timeout, trajectory, on_step)
+        if isinstance(dialogue, EndpointDialogue):
+            reason, result = EndReason.DONE, await play.elsewhere(Endpoint(*dialogue.endpoint.address))
+        else:
+            assert isinstance(dialogue, TokenDialogue)
+            reason, result = await play.through_the_api(dialogue, self.max_steps)
+        graded, last = await play.grade(result), trajectory.steps[-1]
+        last.action, last.done, last.info = result, True, graded.as_info()
+        trajectory.reward = last.reward = finite_reward(graded.reward)
+        trajectory.is_correct = graded.is_correct
+        return reason
+
+
+class _Play:
+    def __init__(
+        self, program: Program, host: _Host, timeout: float | None, trajectory: Trajectory, on_step: OnStep | None
+    ) -> None:
+        self._program = program
+        self._host = host
+        self._timeout = timeout
+        self._trajectory = trajectory
+        self._on_step = on_step
+        self._deadline = Deadline(timeout)
+        self._last_was_cut = False
+
+    async def through_the_api(self, dialogue: TokenDialogue, max_steps: int | None) -> tuple[EndReason, Any]:
+        talk = Conversation(dialogue, self._on_turn, max_steps, self._while_sampling)
+        failure, result = None, None
+        try:
+            try:
+                with self._host.endpoint_for(talk) as endpoint:
+                    result = await run_beside(self._run(endpoint), _raise_failure_of(talk))
+            except EpisodeFailedError as error:
+                failure = error
+            await talk.finish()
+        finally:
+            talk.cancel()
+        if talk.failure.done():
+            raise talk.failure.result()
+        if not self._trajectory.steps:
+            if talk.limit:
+                raise EpisodeFailedError(EndReason.BAD_TASK, talk.refusal)
+            refused = f" but one that was refused: {talk.refusal}" * bool(talk.refusal)
+            raise failure or EpisodeFailedError(EndReason.ENV_ERROR, f"the program made no call of the model{refused}")
+        if failure is None:
+            return talk.limit or EndReason.DONE, result
+        if failure.ending.outage or not (talk.limit or self._last_was_cut):
+            raise failure
+        return talk.limit or EndReason.LENGTH_LIMIT, "" if self._program.reward_fn else 0.0
+
+    async def elsewhere(self, endpoint: Endpoint) -> Any:
+        """An evaluation of another server hands the program that server's address, and sees none of its calls."""
+        self._trajectory.steps.append(Step())
+        self._deadline = Deadline(self._timeout and 10 * self._timeout)
+        return await self._run(endpoint)
+
+    async def grade(self, result: Any) -> RewardOutput:
+        with blame("the program"):
+            match result:
+                case RewardOutput():
+                    return result
+                case Real():
+                    return RewardOutput(float(result))
+                case {"reward": reward} if reward is not None:
+                    figures = result.get("metrics") or result.get("metadata")
+                    return RewardOutput(
+                        float(reward), figures if isinstance(figures, dict) else {}, result.get("is_correct")
+                    )
+                case {"answer": answer}:
+                    answer = "" if answer is None else str(answer) if isinstance(answer, Real) else answer
+                case str(answer):
+                    pass
+                case _:
+                    message = f"the program returned {type(result).__name__}, and must return its answer or its reward"
+                    raise EpisodeFailedError(EndReason.ENV_ERROR, message)
+        if self._program.reward_fn is None:
+            raise EpisodeFailedError(EndReason.ENV_ERROR, "the program gave an answer, and agent.reward_fn is not set")
+        self._deadline, said = Deadline(self._timeout), self._trajectory.steps[-1].chat_completions
+        with conversation(said) if said else contextlib.nullcontext():
+            async with self._in_time("the reward", ""):
+                graded: RewardOutput = await self._host.loop.call(
+                    grade, self._program.reward_fn, self._trajectory.task, answer
+                )
+        return graded
+
+    async def _run(self, endpoint: Endpoint) -> Any:
+        program, loop, task = self._program, self._host.loop, copy.deepcopy(self._trajectory.task)
+        async with self._in_time("the program", " without a call of the model"):
+            if program.run is None:
+                return await run_command(program.command, task, endpoint)
+            return await loop.call(program.run, task, endpoint, **program.args | loop.shared)
+
+    @contextlib.asynccontextmanager
+    async def _in_time(self, culprit: str, how: str) -> AsyncIterator[None]:
+        try:
+            async with self._deadline.running(for_queues=True):
+                with blame(culprit):
+                    yield
+        except TimeoutError:
+            await self._host.loop.replace_if_blocked()
+            message = f"{culprit} took more than {self._deadline.whole:g} s{how} (env_timeout)"
+            raise EpisodeFailedError(EndReason.ENV_TIMEOUT, message) from None
+
+    @contextlib.contextmanager
+    def _while_sampling(self) -> Iterator[None]:
+        with self._deadline.stopped():
+            self._deadline.renew()
+            yield
+
+    async def _on_turn(self, messages: Sequence[Message], turn: Turn) -> None:
+        assert turn.message is not None and turn.tokens is not None
+        said = [dict(message) for message in (*messages, turn.message)]
+        self._trajectory.steps.append(Step(said, turn.message.get("reasoning_content", ""), model_response=turn.text))
+        self._last_was_cut = turn.capped
+        if self._on_step is not None:
+            await self._on_step(turn.tokens)
+
+
+async def _raise_failure_of(talk: Conversation) -> None:
+    raise await asyncio.shield(talk.failure)

@@ -1,0 +1,118 @@
+"""The chat API's routes. Whoever serves them says which conversation a request belongs to."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from stream_rl.chat_api import anthropic_dialect, openai_dialect
+from stream_rl.chat_api.answer import Answer
+from stream_rl.chat_api.calls import MODEL, ApiError, Call, Dialect
+from stream_rl.chat_api.conversation import Conversation
+
+MAX_BODY_BYTES = 8 * 2**20
+_DIALECTS: dict[str, Dialect] = {"/v1/chat/completions": openai_dialect, "/v1/messages": anthropic_dialect}
+_BACKLOG = 4096
+
+
+def keys_in(request: web.Request) -> list[str]:
+    """A client may send both, one of them from its environment."""
+    return [request.headers.get("Authorization", "").partition(" ")[2].strip(), request.headers.get("x-api-key", "")]
+
+
+class ChatRoutes:
+    def __init__(self, conversation_of: Callable[[web.Request], Conversation]) -> None:
+        """`conversation_of` raises ApiError for a request that may not be answered."""
+        self._conversation_of = conversation_of
+        self.app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors_in_dialect])
+        self.app.add_routes([*(web.post(path, self._chat) for path in _DIALECTS), web.get("/v1/models", self._models)])
+
+    async def _models(self, request: web.Request) -> web.Response:
+        """One body has the fields of both dialects."""
+        self._conversation_of(request)
+        model = {"id": MODEL, "object": "model", "created": 0, "owned_by": MODEL}
+        model |= {"type": "model", "display_name": MODEL, "created_at": "1970-01-01T00:00:00Z"}
+        return _json({"object": "list", "data": [model], "has_more": False, "first_id": MODEL, "last_id": MODEL})
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        dialect = _DIALECTS[request.path]
+        self._conversation_of(request)  # a stranger's body is not read
+        body = await request.read()
+        conversation = self._conversation_of(request)
+        try:
+            call = dialect.read(body)
+            is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
+            answer = conversation.answer(call, body, is_retry=is_retry)
+        except ApiError as error:
+            conversation.refusal = str(error)
+            raise
+        try:
+            if call.stream:
+                return await _stream(request, dialect, call, answer)
+            return _json(dialect.whole(call, answer.receipt, await answer.choices()))
+        except (asyncio.CancelledError, ConnectionError):
+            answer.has_a_client = False  # an answer that is not streamed is finished, and waits for the SDK's retry
+            if call.stream:
+                answer.leave()
+            raise
+
+
+async def _stream(request: web.Request, dialect: Dialect, call: Call, answer: Answer) -> web.StreamResponse:
+    async def send(chunks: Iterable[bytes]) -> None:
+        if data := b"".join(chunks):
+            await response.write(data)
+
+    events = dialect.events(call, answer.receipt)
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+    await response.prepare(request)
+    await send(events.begin())
+    try:
+        while (deltas := await answer.deltas()) is not None:
+            await send(chunk for delta in deltas for chunk in events.add(delta))
+        choices = await answer.choices()
+        await send([*(chunk for delta in answer.rest(choices) for chunk in events.add(delta)), *events.end(choices)])
+    except ApiError as error:
+        await send(events.fail(error))
+    await response.write_eof()
+    return response
+
+
+@web.middleware
+async def _errors_in_dialect(
+    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except ApiError as error:
+        refusal = error
+    except ConnectionError:
+        return web.Response(status=499)  # the client has left, so no one reads this
+    except RecursionError:
+        refusal = ApiError(400, "The request's body is nested too deeply.")
+    except web.HTTPRequestEntityTooLarge:
+        refusal = ApiError(413, f"The request's body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")
+    except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+        routes = ", ".join(f"{r.method} {r.resource.canonical}" for r in request.app.router.routes() if r.resource)
+        refusal = ApiError(error.status, f"There is no {request.method} {request.path[:100]}. There are: {routes}.")
+    is_anthropic = request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
+    dialect: Dialect = anthropic_dialect if is_anthropic else openai_dialect
+    return _json(dialect.error(refusal), refusal.status)
+
+
+def _json(body: dict[str, Any], status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
+
+
+@contextlib.asynccontextmanager
+async def listening(app: web.Application, host: str, port: int) -> AsyncIterator[int]:
+    """Serve until the block ends, and give the port."""
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, handler_cancellation=True)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host, port, backlog=_BACKLOG).start()
+        yield runner.addresses[0][1]
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,85 @@
+"""One episode's exchange with a chat endpoint, within its length limits. It gives text, so it only evaluates."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from stream_rl.errors import TaskError
+from stream_rl.inference.endpoint import ChatEndpoint, ContextFullError
+from stream_rl.rollout.chat_format import ChatFormat, Message, marked_if_unfinished, opens_reasoning, with_roles
+from stream_rl.rollout.dialogue import Limits, Turn, message_of, up_to_a_stop
+from stream_rl.tools.formats.base import Schemas
+from stream_rl.tools.formats.replies import ParsedReply
+from stream_rl.tools.parsers import without_reasoning
+
+_CHARACTERS_PER_TOKEN = 4
+
+
+class EndpointDialogue:
+    """Needs no token ids. Without a tokenizer, a prompt's length is a guess until the server reports it."""
+
+    def __init__(self, endpoint: ChatEndpoint, chat: ChatFormat | None, limits: Limits) -> None:
+        self.endpoint = endpoint
+        self._chat = chat
+        self._limits = limits
+        self._messages: list[dict[str, Any]] = []
+        self._tools: Schemas = ()
+        self._size = 0
+        """The prompt's length in tokens, by our own count or guess."""
+        self._context: int | None = None
+        """Tokens in the last prompt and reply."""
+        self._growth = 0
+        self._budget = limits.max_response_length
+
+    def prepare(self, messages: Sequence[Message], tools: Schemas = ()) -> bool:
+        # Servers refuse a `tool` message that answers no call of their own format.
+        self._messages, self._tools = with_roles(messages, system=True, tool=bool(tools)), tools
+        before, self._size = self._size, self._measure(self._messages)
+        if self._context is not None:
+            self._growth = max(0, self._size - before)
+        elif self._chat is not None:
+            self._limits.check_prompt(self._size)
+        return self._budget > self._growth
+
+    async def reply(self) -> Turn:
+        room = self._budget - self._growth
+        allowed = min(room, self._limits.max_step_tokens or room)
+        try:
+            reply = await self.endpoint.complete([*map(_as_sent, self._messages)], allowed, self._tools)
+        except ContextFullError as error:
+            if self._context is None:
+                raise TaskError(f"the prompt is too long for the server: {error}") from None
+            return Turn("", stopped=False)
+        prompt = reply.prompt_tokens or (self._size if self._context is None else self._context + self._growth)
+        sampled = reply.completion_tokens or len(reply.text) // _CHARACTERS_PER_TOKEN + 1
+        if self._context is not None:
+            self._budget -= max(0, prompt - self._context)
+        elif self._chat is None:
+            self._limits.check_prompt(prompt)
+        self._budget -= sampled
+        self._context = prompt + sampled
+        self._size += len(self._chat.encode(reply.text)) if self._chat else len(reply.text) // _CHARACTERS_PER_TOKEN
+        in_reasoning = (
+            opens_reasoning(self._chat.render(self._messages)) if self._chat else self.endpoint.opens_reasoning
+        )
+        # A server would not say which stop string it met, nor leave it in the text, so the reply is cut here.
+        text, stop = up_to_a_stop(reply.text, self._limits.stop)
+        stopped = reply.stopped or stop is not None
+        text = marked_if_unfinished(text) if in_reasoning and not stopped else text
+        parts = ParsedReply("", without_reasoning(text), [call for call in reply.calls if not call.error])
+        message = message_of(parts, len(self._messages)) if self._tools else None
+        return Turn(text, stopped, None, reply.calls, message, not stopped and allowed < room, stop)
+
+    def _measure(self, messages: Sequence[Message]) -> int:
+        if self._chat is not None:
+            return len(self._chat.encode(self._chat.render(messages, self._tools)))
+        return sum(len(str(message["content"])) for message in messages) // _CHARACTERS_PER_TOKEN
+
+
+def _as_sent(message: Message) -> dict[str, Any]:
+    """On the wire, a call's arguments are a string of JSON."""
+    calls = [
+        call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", ())
+    ]
+    return {**message, "tool_calls": calls} if calls else dict(message)

@@ -1,0 +1,68 @@
+"""A program that stands in the place of an agent and an environment, and what it is told about the model."""
+
+import inspect
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stream_rl.config import Config
+from stream_rl.config.references import resolve, resolve_args
+from stream_rl.errors import InputError
+from stream_rl.rewards.base import RewardFunction, arguments_for
+from stream_rl.rollout.setup import SetUp, check_setup
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a program finds the model. The key belongs to one episode, and stops working when that ends."""
+
+    base_url: str
+    """What the `openai` client takes. It ends in `/v1`."""
+    api_key: str = field(repr=False)
+    model: str
+
+    @property
+    def root_url(self) -> str:
+        """What the `anthropic` client takes."""
+        return self.base_url.removesuffix("/v1")
+
+
+@dataclass(frozen=True)
+class Program:
+    """A function or a command that plays a whole episode through the chat API."""
+
+    run: Callable[..., Any] | None = None
+    command: Sequence[str] = ()
+    args: dict[str, Any] = field(default_factory=dict)
+    reward_fn: RewardFunction | None = None
+    setup: SetUp | None = None
+
+    @classmethod
+    def from_config(cls, config: Config) -> "Program":
+        agent, setup = config.agent, config.rollout.setup
+        command = list(agent.command or ())  # loading has split a string into its words
+        reward_fn = resolve_args({"reward_fn": agent.reward_fn})["reward_fn"]
+        run = resolve(agent.run) if agent.run else None
+        return cls(run, command, resolve_args(agent.args), reward_fn, resolve(setup) if setup else None)
+
+    def check(self) -> None:
+        """Refuse now what would fail in every episode."""
+        check_setup(self.setup)
+        if self.reward_fn is not None:
+            arguments_for(self.reward_fn, {}, "")
+        if self.run is None:
+            if not self.command or shutil.which(self.command[0]) is None:
+                raise InputError(f"agent.command starts with '{''.join(self.command[:1])}', which is no program here.")
+            return
+        try:
+            signature = inspect.signature(self.run)
+            (signature.bind_partial if self.setup else signature.bind)({}, None, **self.args)
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"agent.run is called with a task, an endpoint and agent.args, and that fails: {error}. "
+                "Write it as `def solve(task, endpoint)`."
+            ) from None
+
+    def require_reward(self) -> None:
+        """Only an episode can show whether a program gives a reward of its own."""

@@ -1,0 +1,119 @@
+"""Takes a model's reply apart into its reasoning, what it says and the tools that it calls.
+
+A reply is read once from left to right, and nothing later in it changes the meaning of what came before. That is what
+lets its start be streamed. It follows that reasoning counts only at the start of a reply.
+"""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from stream_rl.tools.base import ToolCall
+from stream_rl.tools.formats.base import Schemas, ToolParser, before_tags
+
+
+class ParsedReply(NamedTuple):
+    """A reply's three parts. Every call could be read: one that could not is text in `content`."""
+
+    reasoning: str
+    content: str
+    calls: list[ToolCall]
+
+
+class ReasoningTags(NamedTuple):
+    """The texts between which a model reasons."""
+
+    start: str
+    end: str
+
+
+THINK_TAGS = ReasoningTags("<think>", "</think>")
+
+
+class ReplyFormat(ABC):
+    """How one family of models writes a reply.
+
+    `text` is a reply with its special tokens but without its end token, and may be cut off anywhere. `prompt` is the
+    text that it continues, which may have opened the reasoning. With no `tools`, calls are left as text.
+    """
+
+    call_end: str | None = None
+    """The text that closes one call, if it can serve as a stop string. `parse` must be given it with the reply."""
+
+    @abstractmethod
+    def parse(self, text: str, prompt: str, tools: Schemas) -> ParsedReply:
+        """The parts of a reply. No text makes this raise."""
+
+    @abstractmethod
+    def so_far(self, text: str, prompt: str, tools: Schemas) -> tuple[str, str]:
+        """The reasoning and content of an unfinished reply, as far as `parse` will repeat them whatever follows."""
+
+    @abstractmethod
+    def call_opening(self, prompt: str, name: str | None) -> str:
+        """The text that makes the model call this tool, or any tool, when it is put after the prompt."""
+
+    @abstractmethod
+    def insert_content(self, text: str, content: str) -> str:
+        """Put `content` before the call whose opening ends `text`, for templates that have no place for it there."""
+
+
+class TaggedReplies(ReplyFormat):
+    """Replies that begin with any reasoning, between tags, and go on with text and calls."""
+
+    def __init__(self, parser: ToolParser, tags: ReasoningTags = THINK_TAGS) -> None:
+        self.parser = parser
+        self.call_end = parser.call_end
+        self._tags = tags
+
+    def parse(self, text: str, prompt: str, tools: Schemas) -> ParsedReply:
+        reasoning, _, rest = self._split(text, prompt)
+        content, calls = [], []
+        for piece, call in self.parser.pieces(rest, tools) if tools else [(rest, None)]:
+            if call is not None and is_readable(call):
+                calls.append(call)
+            else:
+                content.append(piece)
+        return ParsedReply(reasoning.strip(), trimmed("".join(content)), calls)
+
+    def so_far(self, text: str, prompt: str, tools: Schemas) -> tuple[str, str]:
+        if self._tags.start.startswith(text.lstrip()):
+            return "", ""
+        reasoning, ended, rest = self._split(text, prompt)
+        if not ended:
+            reasoning = before_tags(reasoning, self._tags.end)
+        return reasoning.strip(), trimmed(self.parser.before_calls(rest) if tools else rest)
+
+    def call_opening(self, prompt: str, name: str | None) -> str:
+        closing = ""
+        if self._is_opened_by(prompt):
+            on_own_lines = self._tags == THINK_TAGS and prompt.endswith("\n")
+            closing = f"\n{self._tags.end}\n\n" if on_own_lines else self._tags.end
+        return closing + self.parser.opening(name)
+
+    def insert_content(self, text: str, content: str) -> str:
+        return self.parser.insert_content(text, content)
+
+    def _split(self, text: str, prompt: str) -> tuple[str, str, str]:
+        """The reasoning, its closing tag if that has come, and the rest of the reply."""
+        start = text.lstrip()
+        if start.startswith(self._tags.start) or self._is_opened_by(prompt):
+            return start.removeprefix(self._tags.start).partition(self._tags.end)
+        return "", "", text
+
+    def _is_opened_by(self, prompt: str) -> bool:
+        return prompt[-100:].rstrip().endswith(self._tags.start)  # this runs for each streamed token
+
+
+def is_readable(call: ToolCall) -> bool:
+    """Whether a client can be sent the call. Python reads NaN and half a surrogate pair, which JSON cannot carry."""
+    try:
+        json.dumps([call.name, call.arguments], ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, RecursionError):
+        return False
+    return call.error is None and bool(call.name)
+
+
+def trimmed(content: str) -> str:
+    """Content without the blank space around it. The first line keeps its indentation, which matters in code."""
+    return re.sub(r"\A\s*\n", "", content.rstrip())

@@ -137,7 +137,7 @@ class ChatFormat:
         except InputError:
             return self._render_whole(messages, ())
         if any(message["role"] == "system" for message in adapted[1:]) and not self._traits.keeps_later_system:
-            self._warn_once("The chat template drops every system message but the first. Join them into one.")
+            self._warn_once("The chat template shows only one system message, at the start. Join them into one.")
         return text
 
     def _render_whole(self, messages: Sequence[Message], tools: Schemas) -> str:

@@ -21,7 +21,10 @@ _PARSERS: dict[str, type[ToolParser]] = {
 
 def get_tool_parser(parser_name: str) -> type[ToolParser]:
     if parser_name not in _PARSERS:
-        raise InputError(f"There is no tool parser '{parser_name}'. The parsers are: {', '.join(_PARSERS)}.")
+        raise InputError(
+            f"There is no tool parser '{parser_name}'. The parsers are: {', '.join(_PARSERS)}. "
+            "ToolAgent also takes 'native', for the format of the model's chat template."
+        )
     return _PARSERS[parser_name]
 
 

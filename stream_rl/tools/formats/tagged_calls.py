@@ -4,6 +4,7 @@ Bare text does not say whether 123 is a number or a string, so the tool's schema
 either, so a closing tag ends a value only where the next argument or the end of the call follows it.
 """
 
+import ast
 import json
 import re
 from collections.abc import Mapping
@@ -91,10 +92,18 @@ def _typed(text: str, types: set[str]) -> Any:
     if "string" in types:
         return None if "null" in types and spelled == "null" else text
     try:
-        # A list or an object may have raw newlines in its strings. A word such as NaN is no number.
-        return DECODER.decode(spelled) if spelled.startswith(("[", "{")) else msgspec.json.decode(spelled)
-    except (ValueError, msgspec.DecodeError):
+        # A word such as NaN is no number, though Python's own decoder reads it as one.
+        return _collection(spelled) if spelled.startswith(("[", "{")) else msgspec.json.decode(spelled)
+    except (ValueError, SyntaxError, TypeError, MemoryError, msgspec.DecodeError):  # see ast.literal_eval
         return text
+
+
+def _collection(text: str) -> Any:
+    """A list or an object in JSON, or else in Python's notation, which Qwen3-Coder's first template writes."""
+    try:
+        return DECODER.decode(text)
+    except ValueError:
+        return json.loads(json.dumps(ast.literal_eval(text)))  # this refuses what JSON lacks, such as a set
 
 
 def _types(schema: object, parameters: Mapping[str, Any], depth: int = 0) -> set[str]:

@@ -80,6 +80,7 @@ class TemplateTraits:
     """The key under which the template looks for a message's reasoning, if it looks for any."""
     keeps_first_system: bool
     keeps_later_system: bool
+    """Whether it shows a later system message as well as the first. R1's shows only the last."""
     takes_repeated_roles: bool
     takes_reply_first: bool
     takes_empty_reply: bool
@@ -116,7 +117,7 @@ def traits_of(render: Render, source: str) -> TemplateTraits:
             None,
         ),
         keeps_first_system=_TEXT in shown([system, _USER, *(calling if native else [])], tools),
-        keeps_later_system=_TEXT in shown([{**system, "content": "x"}, _USER, _REPLY, system, _USER], tools),
+        keeps_later_system=shown([system, _USER, _REPLY, system, _USER], tools).count(_TEXT) >= 2,
         takes_repeated_roles=bool(shown([_USER, _USER, _REPLY, _REPLY, _USER], tools)),
         # Llama's template takes the first message for the user's, whoever wrote it.
         takes_reply_first=reply_first not in ("", shown([_USER, _USER], tools)),
@@ -138,8 +139,9 @@ def _reply_format(shown: Render, tags: ReasoningTags) -> tuple[ReplyFormat | Non
     prompt = shown([_USER], _TOOLS)
     for as_text, content in product((False, True), ("", None)):  # R1 writes calls only where the content is None
         text = shown([_USER, *_calling(as_text, content)], _TOOLS)
+        shared = os.path.commonprefix([prompt, text])  # noqa: RUF071 (these are no paths)
         # The prompt may end with an opening of reasoning that the finished turn lacks, and so share half a tag with it.
-        reply = text[len(re.sub(r"<[^<>]*\Z|\[\w*\Z", "", os.path.commonprefix([prompt, text]))) :]
+        reply = text[len(re.sub(r"<[^<>]*\Z|\[\w*\Z", "", shared)) :]
         readers = [reader for reader in formats if reader.parse(reply, "", _TOOLS).calls == [_CALL]]
         if readers and _squeezed(json.dumps(json.dumps(_CALL.arguments))) not in _squeezed(reply):  # not quoted twice
             # A family's parsers read each other's calls, and differ in how they write them.

@@ -74,7 +74,7 @@ def _anchored(path: str, config_folder: Path, exists: Callable[[Path], bool]) ->
 
 
 def _anchor_servers(servers: Any, config_folder: Path) -> Any:
-    """This follows the forms that tools/mcp_servers.py reads, and leaves a malformed value for that module to refuse."""
+    """This follows the forms that tools/mcp_servers.py reads, and leaves a malformed value for it to refuse."""
     match servers:
         case {"mcpServers": inner}:
             return servers | {"mcpServers": _anchor_servers(inner, config_folder)}

@@ -82,6 +82,6 @@ def _text_of(result: "types.CallToolResult") -> str:
         else:
             details = (part.type, getattr(content, "mime_type", None), str(getattr(content, "uri", ""))[:200])
             notes.append(f"[not shown: {', '.join(filter(None, details))}]")
-    if not any(texts) and result.structured_content is not None:
+    if not texts and result.structured_content is not None:
         texts = [json.dumps(result.structured_content, ensure_ascii=False)]
     return "\n".join(texts + notes)

@@ -10,7 +10,6 @@ import json
 import logging
 import os
 import re
-import subprocess
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, TextIO
 
@@ -19,12 +18,11 @@ from mcp import types
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
+from stream_rl.processes import guarding
 from stream_rl.tools.mcp_servers import Server
 
 # The SDK gives the server a process group of its own but hides its id, so a shell reports it and becomes the server.
 _ANNOUNCE = 'echo $$ >&2; exec "$@"'
-# The guard reads a pipe that only this process holds. However this process ends, the guard then kills that group.
-_GUARD = 'read group || exit; read _; kill -s KILL -- "-$group" 2>/dev/null'
 _KEPT_BYTES = 2**14
 _LOGGERS_OF_URLS = ("httpx2", "mcp.client.streamable_http")
 
@@ -46,7 +44,7 @@ async def over_stdio(server: Server, stderr: bytearray) -> AsyncIterator[Any]:
 
 @contextlib.contextmanager
 def _guarded_stderr(kept: bytearray) -> Iterator[TextIO]:
-    """A standard error for the server. Its first line, which is the id of the group, is passed on to the guard."""
+    """A standard error for the server. Its first line names the group, which is then guarded until the block ends."""
     loop, is_guarded = asyncio.get_running_loop(), False
     reading, writing = os.pipe()
     os.set_blocking(reading, False)
@@ -55,17 +53,12 @@ def _guarded_stderr(kept: bytearray) -> Iterator[TextIO]:
         nonlocal is_guarded
         kept.extend(source.read(2**16) or b"")
         if not is_guarded and (group := re.search(rb"^\d+\n", kept, re.MULTILINE)):
-            assert guard.stdin is not None
-            guard.stdin.write(group[0])
+            guard.enter_context(guarding(int(group[0])))
             del kept[: group.end()]
             is_guarded = True
         del kept[:-_KEPT_BYTES]
 
-    with (
-        open(reading, "rb", buffering=0) as source,
-        open(writing, "w") as errlog,
-        subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as guard,
-    ):
+    with open(reading, "rb", buffering=0) as source, open(writing, "w") as errlog, contextlib.ExitStack() as guard:
         loop.add_reader(reading, read)
         try:
             yield errlog

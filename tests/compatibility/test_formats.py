@@ -10,6 +10,10 @@ import torch
 
 from stream_rl.broker.log import Record
 from stream_rl.config import load_config
+from stream_rl import number_reward_fn
+from stream_rl.config.loading import as_config
+from stream_rl.rollout import user_code
+from stream_rl.rollout.program import Program
 from stream_rl.errors import StreamRLError
 from stream_rl.launcher.summary import before_and_after, summarize
 from stream_rl.run_folder import RunFolder
@@ -94,6 +98,12 @@ def test_a_format_1_run_folder_and_its_checkpoint_still_open(tmp_path, tiny_mode
     torch.testing.assert_close(
         weights_of(restored.updater.model), weights_of(retrained.updater.model), atol=1e-5, rtol=0
     )
+
+
+def test_a_format_2_pickle_of_a_program_still_opens(monkeypatch):
+    monkeypatch.setattr(user_code, "_PYTHON", "3.11")  # it names its code, and holds none
+    program = user_code.load_code(as_config({"run": {"dir": str(GOLDEN), "code": "program-2.pickle"}}))
+    assert program == Program(None, ["sh", "agent.sh"], {}, number_reward_fn)
 
 
 def test_unknown_fields_are_ignored():

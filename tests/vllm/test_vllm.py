@@ -7,12 +7,13 @@ from pathlib import Path
 import httpx
 import pytest
 import torch
+from msgspec.structs import replace
 from transformers import AutoModelForCausalLM
 
 from stream_rl import AgentExecutionEngine, ToolAgent
 from stream_rl.broker.kafka import KafkaLog
 from stream_rl.config.deployment import KafkaConfig
-from stream_rl.config.schema import LoraConfig
+from stream_rl.config.schema import AgentConfig, EnvConfig, LoraConfig
 from stream_rl.episodes import Sampling
 from stream_rl.errors import InputError, StreamRLError
 from stream_rl.inference.base import Request, SamplerError
@@ -27,6 +28,17 @@ from tests.support.models import stock_logprobs
 from tests.vllm.conftest import wait_until_up
 
 LONG_PROMPT = [(7 * n) % 250 + 1 for n in range(600)]
+STREAMING = """
+import openai
+
+def solve(task, endpoint):
+    client, messages = openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key), []
+    for _ in range(2):
+        messages.append({"role": "user", "content": task["question"]})
+        chunks = client.chat.completions.create(model=endpoint.model, messages=messages, stream=True, stop="e")
+        messages.append({"role": "assistant", "content": "".join(c.choices[0].delta.content or "" for c in chunks)})
+    return len(messages[-1]["content"])
+"""
 
 
 @pytest.fixture
@@ -92,6 +104,30 @@ async def test_replies_are_unbiased_whatever_the_models_own_settings(connect, we
         assert reply.stopped or len(reply.tokens) == 12
         ends |= {reply.tokens[-1]} if reply.stopped else set()
     assert len(ends) > 1 and not all(reply.stopped for reply in replies)
+
+
+async def test_a_watcher_sees_each_token_and_may_end_the_reply(connect, weights, monkeypatch):
+    def request(most, watch=None):
+        return Request(LONG_PROMPT[:20], most, Sampling(), [1], watch=watch)
+
+    async with connect() as sampler:
+        seen = []
+        whole = await sampler.generate(request(200, seen.append))
+        assert whole.stopped and seen == whole.tokens[:-1] and gap(weights(0)[0], LONG_PROMPT[:20], whole) < 1e-4
+        endless(monkeypatch)
+        seen.clear()
+        cut = await sampler.generate(request(200, lambda token: seen.append(token) or len(seen) == 5))
+        assert (cut.tokens, cut.stopped) == (seen, False) and len(seen) == 5
+        assert gap(weights(0)[0], LONG_PROMPT[:20], cut) < 1e-4
+
+
+async def test_a_program_that_streams_trains_on_it(make_config, attached, tmp_path):
+    (tmp_path / "streaming.py").write_text(STREAMING)
+    settings = ["train.updates=2", "rollout.max_staleness=0", "rollout.max_response_length=400"]
+    config = make_config(*attached, *settings)
+    run = Cluster(replace(config, agent=AgentConfig(run=f"{tmp_path}/streaming.py:solve"), env=EnvConfig()))
+    assert (await run.run()).trained == 6
+    assert max(row["logprob_gap"] for row in metrics(tmp_path / "run", "train")) < 1e-4
 
 
 async def test_a_burst_of_long_prompts_is_served_in_chunks(connect, weights):

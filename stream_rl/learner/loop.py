@@ -146,7 +146,8 @@ class Learner:
             self._releaser = Releaser(self._config, self._tenure, feed, self._backend, self._reporter, held_out)
             self._is_training = True
             try:
-                await run_beside(self._train(), self._releaser.run(), feed.follow(), self._watch_for_a_rollback())
+                watches = self._watch_for_a_rollback(), self._watch_the_store()
+                await run_beside(self._train(), self._releaser.run(), feed.follow(), *watches)
             finally:
                 self._is_training = False
 
@@ -179,12 +180,9 @@ class Learner:
         self._reporter.status = lambda: batch_progress(self._feed, self._config)
         with LEARNER_IDLE.running():
             while (batch := await self._feed.take_batch(number - 1, timeout=_CHORES_EVERY)) is None:
-                await self._releaser.committed.wait()
-                if not await self._backend.is_in_store(self._ledger.version):
-                    logger.warning("The files of version %d are gone, so it is published again.", number - 1)
-                    raise _StartAgain
                 if self._keeper.is_overdue:
                     async with self._updating:
+                        await self._releaser.committed.wait()
                         await self._keeper.save()
         self._backend.screen(batch)
         warn_of_failures(batch)
@@ -206,6 +204,16 @@ class Learner:
         while self._backend.rollback_request() is None:
             await asyncio.sleep(_POLL)
         raise _StartAgain
+
+    async def _watch_the_store(self) -> NoReturn:
+        """Workers that lack the newest version's files sample nothing, be it for a batch or for a validation."""
+        while True:
+            version = self._ledger.version
+            await asyncio.sleep(_CHORES_EVERY)
+            is_gone = self._ledger.version == version and not await self._backend.is_in_store(version)
+            if is_gone and self._ledger.version == version:  # else a newer version has taken their space
+                logger.warning("The files of version %d are gone, so it is published again.", version.number)
+                raise _StartAgain
 
     async def _save_before_stopping(self, grace: float) -> None:
         """An update that is under way is finished first, since only a committed version may have a checkpoint."""

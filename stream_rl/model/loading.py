@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from stream_rl.errors import InputError, StreamRLError, describe
 
 WEIGHTS_FILE = "model.safetensors"
+_HANDS_OVER_TO_A_TOOL = {"<|call|>", "<|eom_id|>", "<|tool_response>", "<|observation|>"}
 
 # from_pretrained changes torch's global state while it runs, and an in-memory run loads on two threads.
 _loading = threading.Lock()
@@ -36,11 +37,11 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def end_token_ids(folder: Path, tokenizer: Any) -> frozenset[int]:
-    """Every id that any of the model's files names as an end."""
+    """Every id that any of the model's files names as an end, and those after which a tool has the word."""
     sources = [tokenizer, transformers.AutoConfig.from_pretrained(folder).get_text_config()]
     if (folder / "generation_config.json").exists():
         sources.append(transformers.GenerationConfig.from_pretrained(folder))
-    ids: set[int] = set()
+    ids = {id for token, id in tokenizer.get_added_vocab().items() if token in _HANDS_OVER_TO_A_TOOL}
     for source in sources:
         named = getattr(source, "eos_token_id", None)
         ids.update([named] if isinstance(named, int) else named or ())

@@ -57,13 +57,14 @@ class Blueprint:
             if self.env_class is built_in and (unknown := sorted(self.env_args.keys() - options)):
                 raise InputError(f"{env} has no env.args.{unknown[0]}. It takes: {', '.join(options)}.")
         check_setup(self.setup)
-        if self._takes_mcp and self.env_args.get("mcp") is not None:
+        if has_servers := self._takes_mcp and self.env_args.get("mcp") is not None:
             read_servers(self.env_args["mcp"])
         reward_fn = self.env_args.get("reward_fn")
         if reward_fn is not None and self._grades_as_built_in:
             arguments_for(reward_fn, {}, "")
         try:
-            self.new_agent()
+            if not (has_servers and self.agent_args.get("parser_name") == "native"):  # its tools are not known yet
+                self.new_agent()
             if issubclass(self.env_class, ToolEnvironment):
                 Toolbox(self.env_args.get("tools"), self.env_args.get("tool_map")).check()
         except StreamRLError:

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -160,7 +160,7 @@ def _metrics_in(steps: Sequence[Step]) -> dict[str, float]:
         for values in given
         if isinstance(values, Mapping)
         for name, value in values.items()
-        if isinstance(value, Real | np.bool_) and abs(value) < _LARGEST
+        if isinstance(value, Real | np.bool_) and -_LARGEST < cast(float, value) < _LARGEST
     }
     return dict(list(numbers.items())[:_MOST_METRICS])
 

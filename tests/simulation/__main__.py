@@ -9,11 +9,13 @@ parser.add_argument("seeds", type=int)
 parser.add_argument("--first", type=int, default=0)
 arguments = parser.parse_args()
 logging.basicConfig(level=logging.INFO if arguments.seeds == 1 else logging.ERROR)
-faults = Counter()
+faults, failed = Counter(), []
 for seed in range(arguments.first, arguments.first + arguments.seeds):
     try:
         faults += simulate(seed).struck
-    except BaseException:
-        print(f"Seed {seed} failed.")
-        raise
+    except Exception:
+        logging.exception("Seed %d failed.", seed)
+        failed.append(seed)
+if failed:
+    raise SystemExit(f"{len(failed)} of {arguments.seeds} seeds failed: {failed}")
 print(f"{arguments.seeds} seeds passed, through {dict(faults.most_common())}")

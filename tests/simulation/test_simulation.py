@@ -14,11 +14,25 @@ from stream_rl.stream.inbox import Inbox
 from stream_rl.stream.snapshots import trim
 from stream_rl.worker.claims import Claim
 from stream_rl.worker.partition import Partition
-from tests.simulation.world import FAULTS, simulate
+from tests.simulation.world import FAULTS, UPDATES, simulate
 
 
 def test_the_promises_hold_through_every_kind_of_fault():
     assert {fault for seed in range(150) for fault in simulate(seed).struck} == {*FAULTS, "trimming"}
+
+
+def test_weights_that_are_lost_during_a_validation_are_published_again(monkeypatch):
+    async def lose_them(self, version, tasks, admit=Feed.admit_validation):
+        if version == UPDATES:
+            self._log.world.disk.files.clear()
+            lost.append(version)
+        await admit(self, version, tasks)
+
+    lost = []
+    monkeypatch.setattr(Feed, "admit_validation", lose_them)
+    for seed in range(10):
+        simulate(seed)
+    assert lost
 
 
 def test_a_lost_admission_is_not_overtaken_by_the_next():

@@ -225,6 +225,13 @@ async def refusal_of(mcp, **env_args):
     return str(raised.value)
 
 
+async def test_a_native_agent_may_have_no_tools_but_a_servers():
+    blueprint = Blueprint(ToolAgent, ToolEnvironment, {"parser_name": "native"}, {"mcp": {"sums": STDIO}})
+    blueprint.check()
+    async with blueprint.opened() as opened:
+        assert "process_id" in [tool["function"]["name"] for tool in opened.new_agent().chat_tools]
+
+
 async def test_two_tools_of_one_name_are_refused(http):
     assert "'calculator', on the servers 'a' and 'b'" in await refusal_of({"a": http.url, "b": http.url})
     assert "both have a tool named 'calculator'" in await refusal_of(http.url, tools=["calculator"])

@@ -9,9 +9,9 @@ from typing import IO, Any
 
 import msgspec
 
+from stream_rl.agents import Endpoint
 from stream_rl.errors import StreamRLError
 from stream_rl.processes import guarding
-from stream_rl.rollout.program import Endpoint
 
 _TAIL = 2**20
 """The longest last line."""

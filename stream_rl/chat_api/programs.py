@@ -16,7 +16,7 @@ from typing import Any, Self
 
 from aiohttp import web
 
-from stream_rl.agents import Step, Trajectory
+from stream_rl.agents import Endpoint, Step, Trajectory
 from stream_rl.chat_api.calls import MODEL, ApiError
 from stream_rl.chat_api.command import run_command
 from stream_rl.chat_api.conversation import Conversation
@@ -31,7 +31,7 @@ from stream_rl.rollout.dialogue import Dialogue, TokenDialogue, Turn
 from stream_rl.rollout.endpoint_dialogue import EndpointDialogue
 from stream_rl.rollout.episode import CannotContinueError, EpisodeRunner, OnStep, Runner
 from stream_rl.rollout.guards import EpisodeFailedError, blame, finite_reward
-from stream_rl.rollout.program import Endpoint, Program
+from stream_rl.rollout.program import Program
 from stream_rl.rollout.user_code import load_code
 
 

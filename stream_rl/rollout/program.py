@@ -1,4 +1,4 @@
-"""A program that stands in the place of an agent and an environment, and what it is told about the model."""
+"""A program that stands in the place of an agent and an environment."""
 
 import inspect
 import shutil
@@ -11,21 +11,6 @@ from stream_rl.config.references import resolve, resolve_args
 from stream_rl.errors import InputError
 from stream_rl.rewards.base import RewardFunction, arguments_for
 from stream_rl.rollout.setup import SetUp, check_setup
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    """Where a program finds the model. The key belongs to one episode, and stops working when that ends."""
-
-    base_url: str
-    """What the `openai` client takes. It ends in `/v1`."""
-    api_key: str = field(repr=False)
-    model: str
-
-    @property
-    def root_url(self) -> str:
-        """What the `anthropic` client takes."""
-        return self.base_url.removesuffix("/v1")
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,4 @@
+import os
 import re
 import runpy
 
@@ -90,7 +91,11 @@ def test_bad_classes_are_refused_at_start_up(make_config, overrides, message):
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
 def test_examples_load_from_any_folder(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    agent = load_code(load_config(example, ["data.train=arithmetic"])).new_agent()
+    code = load_code(config := load_config(example, ["data.train=arithmetic"]))
+    if config.agent.is_program:
+        assert code.reward_fn and (callable(code.run) or os.path.isfile(code.command[-1]))
+        return
+    agent = code.new_agent()
     agent.reset()
     agent.update_from_env("Hello?", 0.0, False, {})
     assert agent.chat_completions[-1] == {"role": "user", "content": "Hello?"}

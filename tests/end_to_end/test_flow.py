@@ -66,7 +66,9 @@ async def test_a_run_trains_validates_and_every_service_ends(cluster, tmp_path):
         if step.group.startswith("v"):  # a score belongs to exactly one version
             assert step.group.startswith(f"v{step.step.version}-")
     folder = RunFolder(run.config)
-    assert len(list(Path(folder.weights).iterdir())) == len(list(folder.checkpoints.iterdir())) == 2
+    assert len(list(Path(folder.weights).iterdir())) == 2
+    best = max(rows(run, "val")[:-1], key=lambda row: (row["pass_at_1"], row["reward"], row["update"]))["update"]
+    assert {int(path.name) for path in folder.checkpoints.iterdir()} == {best, 4, 5} - {0}
 
 
 async def test_synchronous_training_is_on_policy_and_learns(cluster):

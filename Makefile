@@ -4,13 +4,17 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt
 
-.PHONY: install demo test test-all test-slow test-vllm chaos simulate bench-trl lint generated pins
+.PHONY: install demo demo-live test test-all test-slow test-vllm chaos simulate bench-trl lint generated pins
 
 install: .venv/installed
 
 demo: .venv/installed
 	$(BIN)/stream-rl train examples/calculator.yaml $(ARGS)
 	$(BIN)/stream-rl report examples/calculator.yaml $(ARGS)
+
+demo-live: .venv/installed
+	$(INSTALL) openai
+	$(BIN)/python examples/live_demo.py $(ARGS)
 
 test: .venv/installed-dev
 	$(PYTEST) -m "not slow" $(ARGS)

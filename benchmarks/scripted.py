@@ -3,6 +3,7 @@
     python benchmarks/scripted.py worker|learner RUN [key=value …]
 
 `env.args` shapes the work: `steps` an episode, sampled `tokens` a step, and the seconds to `wait` for each reply.
+The learner has so many `tasks` to go round.
 With `bare`, the worker writes prepared steps and leaves the episode loop out.
 """
 
@@ -179,7 +180,9 @@ async def serve(role: str, config: Config) -> None:
             from stream_rl.learner.loop import Learner
             from stream_rl.learner.reporting import Reporter
 
-            data = RunData([json.dumps({"question": f"Task number {n}"}).encode() for n in range(1000)], [])
+            data = RunData(
+                [json.dumps({"question": f"Task number {n}"}).encode() for n in range(shape.get("tasks", 1000))], []
+            )
             await Learner(config, log, "scripted", Backend(folder.path), data, Reporter(folder, Chat())).run()
 
 

@@ -11,6 +11,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from stream_rl.errors import InputError
+
 LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 GRACE = 25.0
 """How many seconds a learner that is told to stop may take to save a checkpoint. Compose allows it 30."""
@@ -88,3 +90,12 @@ def free_port(preferred: int = 0) -> int:
         except OSError:
             probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
+
+
+def require_address(host: str, port: int) -> None:
+    """Refuse now an address that a gateway would fail to listen on after it has loaded its model."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, UnicodeError, TypeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise InputError(f"Cannot serve on {host}:{port}: {cause}. Check serve.host and serve.port.") from None

@@ -54,3 +54,23 @@ RUN.dead-letters:
     retention.bytes: '-1'
     max.message.bytes: '8388608'
   schema: dead-letters.schema.json
+RUN.live:
+  format: MessagePack
+  partitions: 1
+  settings:
+    cleanup.policy: delete
+    retention.ms: '-1'
+    retention.bytes: '-1'
+    max.message.bytes: '8388608'
+    message.timestamp.type: LogAppendTime
+  schema: live.schema.json
+RUN.rewards:
+  format: JSON
+  partitions: 1
+  settings:
+    cleanup.policy: delete
+    retention.ms: '-1'
+    retention.bytes: '-1'
+    max.message.bytes: '8388608'
+    message.timestamp.type: LogAppendTime
+  schema: rewards.schema.json

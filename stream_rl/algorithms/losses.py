@@ -60,6 +60,16 @@ def cispo_loss(tokens: LossInput, config: AlgorithmConfig) -> LossOutput:
 LOSSES: Mapping[str, Loss] = {"ppo": ppo_loss, "gspo": gspo_loss, "cispo": cispo_loss}
 
 
+def has_drifted(start: Tensor, sampler: Tensor, advantages: Tensor, sequences: Tensor, limit: float) -> Tensor:
+    """The tokens with a negative advantage, in sequences that have already become far less likely than they were.
+
+    The policy has given up whatever made such a sequence bad. Pushing further would only hit its other tokens.
+    """
+    counts = sequences.bincount()
+    drift = start.new_zeros(len(counts)).index_add(0, sequences, sampler - start) / counts
+    return (drift[sequences] > limit) & (advantages < 0)
+
+
 def value_loss(values: Tensor, start_values: Tensor, returns: Tensor, clip: float) -> Tensor:
     clipped = start_values + (values - start_values).clamp(-clip, clip)
     return 0.5 * torch.maximum((values - returns).square(), (clipped - returns).square())

@@ -1,6 +1,7 @@
 """Reading from Kafka: alone, or as one of the members of a group that share a topic's partitions."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
@@ -24,7 +25,21 @@ class KafkaReader:
     async def poll(self, timeout: float) -> list[Record]:
         with self._connection.explained():
             fetched = await self._consumer.getmany(timeout_ms=int(timeout * 1000), max_records=5000)
-        return [Record(r.partition, r.offset, r.key, r.value) for records in fetched.values() for r in records]
+        now = time.time()  # a time that a producer gave is not believed beyond this
+        return [
+            Record(
+                r.partition,
+                r.offset,
+                r.key,
+                r.value,
+                r.timestamp / 1e3 if r.timestamp_type else min(r.timestamp / 1e3, now),
+            )
+            for records in fetched.values()
+            for r in records
+        ]
+
+    def seek(self, partition: int, offset: int) -> None:
+        self._consumer.seek(TopicPartition(self._topic, partition), offset)
 
     async def drain(self) -> AsyncGenerator[list[Record], None]:
         async with self._connection.request():

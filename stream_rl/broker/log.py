@@ -1,5 +1,6 @@
 """The little that stream-rl asks of a log. Kafka provides it, and so does a list in memory."""
 
+import contextlib
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple, Protocol
@@ -29,6 +30,8 @@ class Record(NamedTuple):
     offset: int
     key: bytes | None
     value: bytes | None
+    time: float = 0.0
+    """When it was written, in seconds. It is the broker's clock only on a topic that is set up for that."""
 
 
 class Message(NamedTuple):
@@ -67,6 +70,8 @@ class Reader(Protocol):
 
     def drain(self) -> AsyncGenerator[list[Record], None]:
         """Read all records up to where the partitions end now."""
+
+    def seek(self, partition: int, offset: int) -> None: ...
 
 
 class Member(Protocol):
@@ -116,3 +121,9 @@ async def read_all(
     async with log.reader(topic, start, skip_deleted=skip_deleted) as reader:
         async for records in reader.drain():
             yield records
+
+
+async def next_records(reader: Reader) -> list[Record]:
+    """Some of the records that are there now. It is empty only at the end."""
+    async with contextlib.aclosing(reader.drain()) as pieces:
+        return await anext(pieces, list[Record]())

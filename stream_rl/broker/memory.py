@@ -83,7 +83,8 @@ class MemoryLog:
         partitions = self._partitions(message.topic)
         number = zlib.crc32(message.key or b"") % len(partitions) if message.partition is None else message.partition
         partition = partitions[number]
-        partition.records.append(Record(number, partition.end, message.key, message.value))
+        now = asyncio.get_running_loop().time()
+        partition.records.append(Record(number, partition.end, message.key, message.value, now))
         self._changed.set()
         self._changed = asyncio.Event()
         return partition.end - 1
@@ -122,6 +123,9 @@ class _Reader:
     async def drain(self) -> AsyncGenerator[list[Record], None]:
         if records := self._take():
             yield records
+
+    def seek(self, partition: int, offset: int) -> None:
+        self.positions[partition] = offset
 
     def _take(self) -> list[Record]:
         records = []

@@ -20,12 +20,14 @@ class Answer:
         self.receipt = Receipt(f"chatcmpl-{uuid.uuid4().hex}", int(time.time()), len(prompt.tokens))
         self._call = call
         self._dialogue = dialogue
-        self._prompt = prompt
+        self.prompt = prompt
         self._replies = dialogue.policy.chat.replies
         self._texts = [""] * call.choices
         self._sent = [(0, 0)] * call.choices
         """For each choice, how much of its reasoning and of its content has been streamed."""
         self._grown = asyncio.Event()
+        self.headers: dict[str, str] = {}
+        """Those of its response. A stream has sent them before its first token."""
         self.has_a_client = True
         self.was_left = False
         self.task: asyncio.Task[list[Choice]]
@@ -52,7 +54,7 @@ class Answer:
             self._grown.clear()
         if self.task.done():
             return None
-        prompt = self._prompt
+        prompt = self.prompt
         parts = [self._replies.so_far(prompt.opening + text, prompt.text, prompt.tools) for text in self._texts]
         return self._unsent([(reasoning, self._after_prefill(content)) for reasoning, content in parts])
 
@@ -87,7 +89,7 @@ class Answer:
         call, call_end = self._call, self._replies.call_end
         stop = [call_end] if call.one_call_only and call.tools and call_end else []
         wishes = Wishes(True, call.max_tokens, stop, call.stop, listen if call.stream else None)
-        turn = await self._dialogue.answer(self._prompt, wishes)
+        turn = await self._dialogue.answer(self.prompt, wishes)
         assert turn.message is not None and turn.tokens is not None
         if call.one_call_only and "tool_calls" in turn.message:  # not every format has a text that ends a call
             turn = turn._replace(message={**turn.message, "tool_calls": turn.message["tool_calls"][:1]})

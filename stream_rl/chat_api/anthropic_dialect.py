@@ -60,6 +60,7 @@ class _Request(msgspec.Struct):
     max_tokens: int | None = None
     stop_sequences: list[str] | None = None
     stream: bool | None = None
+    store: bool | None = None
     thinking: dict[str, Any] | None = None
     output_config: dict[str, Any] | None = None
     output_format: Any = None
@@ -93,6 +94,7 @@ def read(body: bytes) -> Call:
         stream=bool(request.stream),
         # A program that did not ask for thinking takes the first block for the text.
         shows_reasoning=(request.thinking or {}).get("type", "disabled") != "disabled",
+        may_be_logged=request.store is not False,
     )
 
 
@@ -182,7 +184,14 @@ def _event(kind: str, **fields: Any) -> bytes:
 
 def _envelope(receipt: Receipt, sampled: int) -> dict[str, Any]:
     usage = {"input_tokens": receipt.prompt_tokens, "output_tokens": sampled}
-    return {"id": receipt.id, "type": "message", "role": "assistant", "model": MODEL, "usage": usage}
+    return {
+        "id": receipt.id,
+        "type": "message",
+        "role": "assistant",
+        "model": MODEL,
+        "usage": usage,
+        **receipt.fingerprint,
+    }
 
 
 def _ending(choice: Choice) -> dict[str, Any]:

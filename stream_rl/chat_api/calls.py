@@ -59,6 +59,8 @@ class Call:
     stream: bool = False
     shows_usage: bool = False
     shows_reasoning: bool = True
+    may_be_logged: bool = True
+    """Only a gateway heeds `store: false`, since a program's calls are its episode."""
 
     def __post_init__(self) -> None:
         names = [tool["function"]["name"] for tool in self.tools]
@@ -89,6 +91,11 @@ class Receipt(NamedTuple):
     id: str
     created: int
     prompt_tokens: int
+    version: int | None = None
+
+    @property
+    def fingerprint(self) -> dict[str, str]:
+        return {} if self.version is None else {"system_fingerprint": f"v{self.version}"}
 
 
 class Delta(NamedTuple):

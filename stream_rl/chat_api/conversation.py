@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import hashlib
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
 
 from stream_rl.chat_api.answer import Answer
@@ -28,7 +28,7 @@ class Conversation:
     def __init__(
         self,
         dialogue: TokenDialogue,
-        on_turn: Callable[[Sequence[Message], Turn], Awaitable[None]],
+        on_turn: Callable[[Answer, Turn], Awaitable[None]],
         max_steps: int | None = None,
         while_sampling: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
@@ -61,7 +61,7 @@ class Conversation:
             if not (turn.stopped or turn.capped or answer.was_left):
                 self.limit = EndReason.LENGTH_LIMIT
             self._history.remember(digest, turn.message)
-            await self._on_turn(messages, turn)
+            await self._on_turn(answer, turn)
 
         self._steps += call.choices
         self._running.add(answer)

@@ -57,6 +57,7 @@ class _Request(msgspec.Struct):
     stop: str | list[str] | None = None
     n: int | None = None
     stream: bool | None = None
+    store: bool | None = None
     stream_options: dict[str, Any] | None = None
     response_format: dict[str, Any] | None = None
     modalities: list[str] | None = None
@@ -89,6 +90,7 @@ def read(body: bytes) -> Call:
         choices=1 if request.n is None else request.n,
         stream=bool(request.stream),
         shows_usage=bool((request.stream_options or {}).get("include_usage")),
+        may_be_logged=request.store is not False,
     )
 
 
@@ -184,7 +186,8 @@ def _event(data: dict[str, Any]) -> bytes:
 
 
 def _envelope(receipt: Receipt, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
-    return {"id": receipt.id, "object": kind, "created": receipt.created, "model": MODEL, "choices": choices}
+    head = {"id": receipt.id, "object": kind, "created": receipt.created, "model": MODEL, **receipt.fingerprint}
+    return head | {"choices": choices}
 
 
 def _usage(receipt: Receipt, choices: Sequence[Choice]) -> dict[str, int]:

@@ -10,13 +10,14 @@ import contextlib
 import copy
 import dataclasses
 import secrets
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from numbers import Real
 from typing import Any, Self
 
 from aiohttp import web
 
 from stream_rl.agents import Endpoint, Step, Trajectory
+from stream_rl.chat_api.answer import Answer
 from stream_rl.chat_api.calls import MODEL, ApiError
 from stream_rl.chat_api.command import run_command
 from stream_rl.chat_api.conversation import Conversation
@@ -26,7 +27,6 @@ from stream_rl.concurrency import Deadline, run_beside
 from stream_rl.config import Config
 from stream_rl.episodes import EndReason
 from stream_rl.rewards.base import RewardOutput, conversation, grade
-from stream_rl.rollout.chat_format import Message
 from stream_rl.rollout.dialogue import Dialogue, TokenDialogue, Turn
 from stream_rl.rollout.endpoint_dialogue import EndpointDialogue
 from stream_rl.rollout.episode import CannotContinueError, EpisodeRunner, OnStep, Runner
@@ -201,9 +201,9 @@ class _Play:
             self._deadline.renew()
             yield
 
-    async def _on_turn(self, messages: Sequence[Message], turn: Turn) -> None:
+    async def _on_turn(self, answer: Answer, turn: Turn) -> None:
         assert turn.message is not None and turn.tokens is not None
-        said = [dict(message) for message in (*messages, turn.message)]
+        said = [dict(message) for message in (*answer.prompt.messages, turn.message)]
         self._trajectory.steps.append(Step(said, turn.message.get("reasoning_content", ""), model_response=turn.text))
         self._last_was_cut = turn.capped
         if self._on_step is not None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 from aiohttp import web
@@ -11,10 +11,10 @@ from aiohttp import web
 from stream_rl.chat_api import anthropic_dialect, openai_dialect
 from stream_rl.chat_api.answer import Answer
 from stream_rl.chat_api.calls import MODEL, ApiError, Call, Dialect
-from stream_rl.chat_api.conversation import Conversation
 
 MAX_BODY_BYTES = 8 * 2**20
 _DIALECTS: dict[str, Dialect] = {"/v1/chat/completions": openai_dialect, "/v1/messages": anthropic_dialect}
+CHAT_PATHS = tuple(_DIALECTS)
 _BACKLOG = 4096
 
 
@@ -23,8 +23,16 @@ def keys_in(request: web.Request) -> list[str]:
     return [request.headers.get("Authorization", "").partition(" ")[2].strip(), request.headers.get("x-api-key", "")]
 
 
+class Answerer(Protocol):
+    """A conversation, or what finds one once it has seen the call."""
+
+    refusal: str
+
+    def answer(self, call: Call, body: bytes, *, is_retry: bool) -> Answer: ...
+
+
 class ChatRoutes:
-    def __init__(self, conversation_of: Callable[[web.Request], Conversation]) -> None:
+    def __init__(self, conversation_of: Callable[[web.Request], Answerer]) -> None:
         """`conversation_of` raises ApiError for a request that may not be answered."""
         self._conversation_of = conversation_of
         self.app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors_in_dialect])
@@ -35,7 +43,9 @@ class ChatRoutes:
         self._conversation_of(request)
         model = {"id": MODEL, "object": "model", "created": 0, "owned_by": MODEL}
         model |= {"type": "model", "display_name": MODEL, "created_at": "1970-01-01T00:00:00Z"}
-        return _json({"object": "list", "data": [model], "has_more": False, "first_id": MODEL, "last_id": MODEL})
+        return json_response(
+            {"object": "list", "data": [model], "has_more": False, "first_id": MODEL, "last_id": MODEL}
+        )
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         dialect = _DIALECTS[request.path]
@@ -52,7 +62,8 @@ class ChatRoutes:
         try:
             if call.stream:
                 return await _stream(request, dialect, call, answer)
-            return _json(dialect.whole(call, answer.receipt, await answer.choices()))
+            choices = await answer.choices()
+            return json_response(dialect.whole(call, answer.receipt, choices), headers=answer.headers)
         except (asyncio.CancelledError, ConnectionError):
             answer.has_a_client = False  # an answer that is not streamed is finished, and waits for the SDK's retry
             if call.stream:
@@ -66,7 +77,9 @@ async def _stream(request: web.Request, dialect: Dialect, call: Call, answer: An
             await response.write(data)
 
     events = dialect.events(call, answer.receipt)
-    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+    response = web.StreamResponse(
+        headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache", **answer.headers}
+    )
     await response.prepare(request)
     await send(events.begin())
     try:
@@ -99,17 +112,19 @@ async def _errors_in_dialect(
         refusal = ApiError(error.status, f"There is no {request.method} {request.path[:100]}. There are: {routes}.")
     is_anthropic = request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
     dialect: Dialect = anthropic_dialect if is_anthropic else openai_dialect
-    return _json(dialect.error(refusal), refusal.status)
+    return json_response(
+        dialect.error(refusal), refusal.status, {"Retry-After": "1"} if refusal.status in (429, 503) else None
+    )
 
 
-def _json(body: dict[str, Any], status: int = 200) -> web.Response:
-    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
+def json_response(body: dict[str, Any], status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")
 
 
 @contextlib.asynccontextmanager
-async def listening(app: web.Application, host: str, port: int) -> AsyncIterator[int]:
-    """Serve until the block ends, and give the port."""
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, handler_cancellation=True)
+async def listening(app: web.Application, host: str, port: int, grace: float = 1.0) -> AsyncIterator[int]:
+    """Serve until the block ends, and give the port. Calls that are under way then have `grace` seconds."""
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=grace, handler_cancellation=True)
     await runner.setup()
     try:
         await web.TCPSite(runner, host, port, backlog=_BACKLOG).start()

@@ -22,6 +22,7 @@ from stream_rl.cli.project import write_project
 from stream_rl.cli.running import command, print_json, run, with_log
 from stream_rl.concurrency import run_beside
 from stream_rl.config import load_config
+from stream_rl.config.keys import Keys
 from stream_rl.data.files import read_json_stream
 from stream_rl.data.sources import encode_rows, load_tasks
 from stream_rl.engine.results import as_table
@@ -74,7 +75,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to
 
 @app.command()
 def train(config_path: ConfigPath, overrides: Overrides = None, json: Json = False) -> None:
-    """Run broker, learner and workers here. Run it again to resume."""
+    """Run broker, learner, workers and any gateway here. Run it again to resume."""
     with command():
         config = config_from(config_path, overrides)
         console = Console(stderr=json)
@@ -125,6 +126,21 @@ def worker(config_path: ConfigPath, overrides: Overrides = None, json_logs: Json
     with command(service=True, json_logs=json_logs):
         config = config_from(config_path, overrides)
         with_log(open_log(config, "service"), serve)
+
+
+@app.command()
+def serve(config_path: ConfigPath, overrides: Overrides = None, json_logs: JsonLogs = False) -> None:
+    """Answer chat clients with the run's model, and log their calls for the learner."""
+
+    async def answer(log: KafkaLog) -> None:
+        from stream_rl.gateway.loop import run_gateway
+
+        await run_beside(run_gateway(config, log), notices.beat())
+
+    with command(service=True, json_logs=json_logs):
+        config = config_from(config_path, overrides)
+        Keys.for_serving(config.serve)
+        with_log(open_log(config, "service"), answer)
 
 
 @app.command()
@@ -212,6 +228,9 @@ def audit(run_path: RunPath, overrides: Overrides = None, json: Json = False) ->
         for name, value in msgspec.structs.asdict(report).items():
             if isinstance(value, int):
                 print(f"{name:<14}{value:>8}")
+        if report.live.episodes or report.live.rewards:
+            for name, value in msgspec.structs.asdict(report.live).items():
+                print(f"live {name:<18}{value:>8}")
         for label, reasons in (("failed", report.failure_reasons), ("dead letter", report.dead_letter_reasons)):
             for reason, count in reasons.items():
                 print(f"{count} × {label}: {printable(reason)}")

@@ -1,9 +1,11 @@
 """The commands that watch a run: `monitor`, `status`, `inspect` and `report`."""
 
+import contextlib
 import importlib.util
 import json
 import os
 import sys
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +18,7 @@ from stream_rl.broker.embedded.server import EmbeddedBroker
 from stream_rl.broker.opening import open_log
 from stream_rl.cli.arguments import ConfigPath, Json, JsonLogs, Overrides, RunPath, config_from
 from stream_rl.cli.running import command, run
+from stream_rl.concurrency import run_beside
 from stream_rl.config import Config, load_config
 from stream_rl.config.schema import LOCAL_BROKERS
 from stream_rl.data.files import read_json_stream
@@ -25,6 +28,7 @@ from stream_rl.escaping import printable
 from stream_rl.insight import dead_letters as letters
 from stream_rl.insight import findings, terminal
 from stream_rl.insight.episodes import EpisodeReader, Filter, LoggedEpisode, Newest
+from stream_rl.insight.live_episodes import LiveReader, LoggedLiveEpisode
 from stream_rl.insight.report import render
 from stream_rl.insight.status import Status, read_status
 from stream_rl.insight.turns import TurnReader
@@ -34,6 +38,7 @@ from stream_rl.stream.connection import visit_run
 from stream_rl.stream.topics import Topics
 
 _DEFAULT_LIMIT = 10
+_Logged = LoggedEpisode | LoggedLiveEpisode
 app = typer.Typer()
 
 
@@ -71,12 +76,17 @@ def status(run_path: RunPath, overrides: Overrides = None, json: Json = False) -
 def inspect(
     run_path: RunPath,
     overrides: Overrides = None,
-    task: Annotated[str | None, typer.Option(help="A task's id, or text in one of its fields.")] = None,
+    task: Annotated[
+        str | None, typer.Option(help="A task's id, text in one of its fields, or a live episode's id.")
+    ] = None,
     min_reward: Annotated[float | None, typer.Option(help="Graded episodes with at least this reward.")] = None,
     max_reward: Annotated[float | None, typer.Option(help="Graded episodes with at most this reward.")] = None,
     version: Annotated[int | None, typer.Option(help="Episodes that this version began.")] = None,
     end_reason: Annotated[EndReason | None, typer.Option(help="Episodes that ended so.")] = None,
     validation: Annotated[bool | None, typer.Option("--validation/--training", help="Only one kind.")] = None,
+    live: Annotated[
+        bool | None, typer.Option("--live/--tasks", help="Only gateways' episodes, or none of them.")
+    ] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="The newest so many: 10, or all with --json.")] = None,
     follow: Annotated[bool, typer.Option("--follow", help="Go on with episodes as they end.")] = False,
     dead_letters: Annotated[bool, typer.Option("--dead-letters", help="List dead letters instead.")] = False,
@@ -89,7 +99,7 @@ def inspect(
     with command():
         config = load_config(run_path, overrides or ())
         wanted = Filter(task, min_reward, max_reward, version, end_reason, validation)
-        if (dead_letters or republish) and (wanted != Filter() or follow or (republish and limit)):
+        if (dead_letters or republish) and (wanted != Filter() or live is not None or follow or (republish and limit)):
             raise InputError("The filters and --follow are for episodes, and --republish takes its whole file.")
         limit = limit or (None if json else _DEFAULT_LIMIT)
         if republish:
@@ -97,7 +107,7 @@ def inspect(
         elif dead_letters:
             run(_list_dead_letters(config, limit, json))
         else:
-            run(_list_episodes(config, wanted, limit, follow, json))
+            run(_list_episodes(config, wanted, live, limit, follow, json))
 
 
 @app.command()
@@ -127,23 +137,35 @@ def report(
         _show({"report": str(file.resolve())} if json else Text(f"The report is in {printable(str(file))}"))
 
 
-async def _list_episodes(config: Config, wanted: Filter, limit: int | None, follow: bool, as_json: bool) -> None:
-    def show(logged: LoggedEpisode) -> None:
+async def _list_episodes(
+    config: Config, wanted: Filter, live: bool | None, limit: int | None, follow: bool, as_json: bool
+) -> None:
+    def show(logged: _Logged) -> None:
         conversation = logged.conversation(turns)
         _show(conversation if as_json else terminal.conversation_text(conversation))
 
+    async def pick(episodes: AsyncIterator[_Logged], take: Callable[[_Logged], None]) -> None:
+        async for logged in episodes:
+            if live in (None, isinstance(logged, LoggedLiveEpisode)) and logged.matches(wanted):
+                take(logged)
+
     follow = follow and not await _is_stopped(config)  # or this would keep the broker's data from the next `train`
-    async with visit_run(config) as log, EpisodeReader.open(log, Topics(config.run.name)) as episodes:
-        turns, newest = TurnReader.from_config(config), Newest(limit or 0)
-        async for logged in episodes.past():
-            if wanted(logged):
-                (newest.add if limit else show)(logged)
+    topics, newest = Topics(config.run.name), Newest[_Logged](limit or 0)
+    async with visit_run(config) as log, contextlib.AsyncExitStack() as readers:
+        turns, tasks, served = (
+            TurnReader.from_config(config),
+            await readers.enter_async_context(EpisodeReader.open(log, topics)),
+            [],
+        )
+        if live is not False and topics.live in await log.partition_counts():  # an older run lacks it
+            served.append(await readers.enter_async_context(LiveReader.open(log, topics, config.serve.reward_window)))
+        await pick(tasks.past(), keep := newest.add if limit else show)
+        for one in served:
+            await pick(one.past(), keep)
         for logged in newest.in_order():
             show(logged)
         if follow:
-            async for logged in episodes.live():
-                if wanted(logged):
-                    show(logged)
+            await run_beside(pick(tasks.as_they_end(), show), *(pick(one.as_they_grow(), show) for one in served))
         elif not as_json:
             _show(Text(f"{len(newest.in_order())} of {newest.seen} matching episodes. * marks what the policy wrote."))
 

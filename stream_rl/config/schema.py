@@ -7,6 +7,7 @@ from msgspec import Meta, field
 from stream_rl.config.deployment import KafkaConfig, TelemetryConfig, WeightsConfig
 from stream_rl.config.learning import AlgorithmConfig, LearnerConfig, TrainConfig
 from stream_rl.config.section import Count, CountOrZero, NonNegative, Positive, Section, Share
+from stream_rl.config.serving import ServeConfig
 
 LOCAL_BROKERS = ("auto", "embedded", "memory")
 """The values of `broker` that are no address: `train` runs these itself."""
@@ -187,6 +188,7 @@ class Config(Section, frozen=True):
     validation: ValidationConfig = ValidationConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     train: TrainConfig = TrainConfig()
+    serve: ServeConfig = ServeConfig()
     learner: LearnerConfig = LearnerConfig()
     weights: WeightsConfig = WeightsConfig()
     telemetry: TelemetryConfig = TelemetryConfig()

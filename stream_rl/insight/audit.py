@@ -12,6 +12,7 @@ import msgspec
 
 from stream_rl.broker.log import Log, read_all
 from stream_rl.errors import InputError, StreamRLError
+from stream_rl.insight.live_audit import LiveAudit, LiveAuditor
 from stream_rl.stream.events import DEAD_LETTERS, READY, STEPS, EpisodeEnded, Position, StepTaken, Try, read_events
 from stream_rl.stream.inbox import RECENT_IDS, Inbox
 from stream_rl.stream.ledger_events import (
@@ -47,6 +48,7 @@ class Audit(msgspec.Struct):
     rollbacks: int = 0
     checked_from: int = 0
     """The version that the checks begin at. It is above 0 only if older records have been deleted."""
+    live: LiveAudit = msgspec.field(default_factory=LiveAudit)
     breaches: list[str] = []
     failure_reasons: dict[str, int] = {}
     dead_letter_reasons: dict[str, int] = {}
@@ -104,6 +106,7 @@ class _Auditor:
         self._before, self._feed = (start.state, start.feed) if start else (RunState(), FeedState())
         version = start.version if start else 0
         self.report = Audit(version=version, checked_from=version, rollbacks=self._before.rollbacks)
+        self._live = LiveAuditor(log, topics, self._before, self.report.breaches)
         self._updates: list[Updated] = []
         self._withdrawn: dict[str, int] = {}
         """The groups that a rollback withdrew, each with the version that it made."""
@@ -114,6 +117,7 @@ class _Auditor:
         await self._read_ledger()
         await self._account_for_tasks()
         await self._check_steps()
+        self.report.live = await self._live.finish()
         letters = read_events(self._log, self._topics.dead_letters, DEAD_LETTERS, skip_deleted=True)
         counted = self._feed.dead_letters_from
         reasons = [(one.reason, record.offset >= counted.get(record.partition, 0)) async for record, one in letters]
@@ -130,6 +134,7 @@ class _Auditor:
             earlier[highest] = report.version + highest
         start = {0: self._start.ledger_from if self._start else 0}
         async for _, event in read_events(self._log, self._topics.weights, LEDGER, start, skip_deleted=True):
+            self._live.add(event)
             if isinstance(event, RunOpened):
                 if bound is not None and event.version.number != report.version:
                     report.breaches.append(f"the run reopened at version {event.version.number}, not {report.version}")

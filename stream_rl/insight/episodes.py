@@ -4,7 +4,7 @@ import contextlib
 import heapq
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
@@ -27,7 +27,7 @@ class Conversation(msgspec.Struct, frozen=True):
     validation: bool
     version: int
     """The version that sampled the episode's first step."""
-    reward: float
+    reward: float | None
     correct: bool
     end_reason: EndReason
     error: str
@@ -47,6 +47,12 @@ class LoggedEpisode(NamedTuple):
     def order(self) -> tuple[int, bool, int, int]:
         """As the learner uses them: a version's validation comes before the batch that is trained at it."""
         return self.group.round.version, not self.group.round.validation, self.group.slot, self.number
+
+    def matches(self, wanted: "Filter") -> bool:
+        group, ending = self.group, self.episode.ending
+        is_named = wanted.task in (None, group.task_id) or _holds(msgspec.json.decode(group.task), wanted.task)
+        reward = ending.reward if ending.reason.graded else None
+        return is_named and wanted.admits(self.version, reward, ending.reason, validation=group.round.validation)
 
     def conversation(self, reader: TurnReader) -> Conversation:
         group, ending = self.group, self.episode.ending
@@ -76,15 +82,14 @@ class Filter:
     end_reason: EndReason | None = None
     validation: bool | None = None
 
-    def __call__(self, logged: LoggedEpisode) -> bool:
-        group, ending = logged.group, logged.episode.ending
+    def admits(self, version: int, reward: float | None, end_reason: EndReason, *, validation: bool) -> bool:
+        """All but `task`. The reward is None for an episode that was not graded."""
         return (
-            (self.task in (None, group.task_id) or _holds(msgspec.json.decode(group.task), self.task))
-            and (self.min_reward is None or (ending.reason.graded and ending.reward >= self.min_reward))
-            and (self.max_reward is None or (ending.reason.graded and ending.reward <= self.max_reward))
-            and self.version in (None, logged.version)
-            and self.end_reason in (None, ending.reason)
-            and self.validation in (None, group.round.validation)
+            (self.min_reward is None or (reward is not None and reward >= self.min_reward))
+            and (self.max_reward is None or (reward is not None and reward <= self.max_reward))
+            and self.version in (None, version)
+            and self.end_reason in (None, end_reason)
+            and self.validation in (None, validation)
         )
 
 
@@ -94,20 +99,28 @@ def _holds(value: Any, text: Any) -> bool:
     return isinstance(value, str) and text in value
 
 
-class Newest:
+class _Ordered(Protocol):
+    @property
+    def order(self) -> tuple[int, bool, int, int]: ...
+
+
+Logged = TypeVar("Logged", bound=_Ordered)
+
+
+class Newest(Generic[Logged]):
     """Keeps the last `limit` episodes of however many it is given."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._heap: list[tuple[tuple[int, bool, int, int], LoggedEpisode]] = []
+        self._heap: list[tuple[tuple[int, bool, int, int], Logged]] = []
         self.seen = 0
 
-    def add(self, logged: LoggedEpisode) -> None:
+    def add(self, logged: Logged) -> None:
         self.seen += 1
         push = heapq.heappush if len(self._heap) < self._limit else heapq.heappushpop
         push(self._heap, (logged.order, logged))
 
-    def in_order(self) -> list[LoggedEpisode]:
+    def in_order(self) -> list[Logged]:
         return [logged for _, logged in sorted(self._heap)]
 
 
@@ -135,7 +148,7 @@ class EpisodeReader:
             for logged in await self._assemble(records):
                 yield logged
 
-    async def live(self) -> AsyncIterator[LoggedEpisode]:
+    async def as_they_end(self) -> AsyncIterator[LoggedEpisode]:
         """Those that end from here on, until the run does. It only polls, since `train` then stops its broker."""
         ledger = Ledger(self._topics.weights, history=False)
         async with ledger.following(self._log) as follower:

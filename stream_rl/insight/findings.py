@@ -11,6 +11,7 @@ from stream_rl.broker.log import Log
 from stream_rl.episodes import EndReason
 from stream_rl.insight.dead_letters import read_dead_letters
 from stream_rl.insight.episodes import Conversation, EpisodeReader, LoggedEpisode, Newest
+from stream_rl.insight.serving import Serving, read_serving
 from stream_rl.insight.turns import TurnReader
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream.ledger import Ledger
@@ -33,6 +34,7 @@ class Findings:
     """Training episodes, by how they came out."""
     problems: Counter[tuple[str, str]] = field(default_factory=Counter)
     """Failed tasks and dead letters, by reason."""
+    serving: Serving | None = None
 
 
 async def from_log(log: Log, topics: Topics, reader: TurnReader, saved_rows: Sequence[dict[str, Any]] = ()) -> Findings:
@@ -40,7 +42,7 @@ async def from_log(log: Log, topics: Topics, reader: TurnReader, saved_rows: Seq
     ledger = await Ledger.read(log, topics)
     scored = sorted(ledger.validations)
     validations: dict[int, list[LoggedEpisode]] = {version: [] for version in scored[:1] + scored[-1:]}
-    latest: defaultdict[str, Newest] = defaultdict(lambda: Newest(_OF_A_KIND))
+    latest: defaultdict[str, Newest[LoggedEpisode]] = defaultdict(lambda: Newest(_OF_A_KIND))
     counts, offered = Counter[str](), set[tuple[str, str]]()
     async with EpisodeReader.open(log, topics) as episodes:
         async for logged in episodes.past():
@@ -58,6 +60,8 @@ async def from_log(log: Log, topics: Topics, reader: TurnReader, saved_rows: Seq
 
     outcomes = [outcome for update in ledger.updates.values() for outcome in update.outcomes]
     problems = Counter(("failed task", outcome.reason) for outcome in outcomes if outcome.result == "failed")
+    live = [outcome for update in ledger.updates.values() if update.live for outcome in update.live.taken]
+    problems.update(("failed live episode", outcome.reason) for outcome in live if outcome.result == "failed")
     problems.update(("dead letter", letter.reason) for letter in await read_dead_letters(log, topics))
     rows = [*saved_rows, *map(metrics_row, ledger.updates.values()), *map(metrics_row, ledger.validations.values())]
     return Findings(
@@ -66,6 +70,7 @@ async def from_log(log: Log, topics: Topics, reader: TurnReader, saved_rows: Seq
         _pairs([readable(logged) for logged in validations.values()]),
         {f"{kind} ({counts[kind]:,} in all)": readable(latest[kind].in_order()) for kind in sorted(latest)},
         problems,
+        await read_serving(log, topics, ledger),
     )
 
 

@@ -12,6 +12,7 @@ from stream_rl.escaping import printable
 from stream_rl.insight import charts
 from stream_rl.insight.charts import Chart, Line, chart
 from stream_rl.insight.findings import Findings
+from stream_rl.insight.serving import Serving
 from stream_rl.insight.status import idle_share
 
 Row = dict[str, Any]
@@ -38,7 +39,7 @@ def render(config: Config, findings: Findings) -> str:
     return template.render(
         config=config,
         findings=findings,
-        tiles=list(_tiles(updates, scores)),
+        tiles=[*_tiles(updates, scores), *_serving_tiles(findings.serving)],
         charts=[chart for chart in _charts(updates, scores) if chart],
         width=charts.WIDTH,
         height=charts.HEIGHT,
@@ -50,14 +51,26 @@ def _tiles(updates: list[Row], scores: list[Row]) -> Iterator[Tile]:
         yield Tile("Held-out pass@1", _change(scores, "pass_at_1", ".0%"), f"on {scores[-1]['tasks']:,} tasks")
     if graded := [row for row in updates if row["reward"] is not None]:
         yield Tile("Training reward", _change(graded, "reward", ".2f"), "first and last batch")
+    what = "tasks and live episodes" if any("live" in row for row in updates) else "tasks"
     trained, no_signal, failed = (sum(row[name] for row in updates) for name in ("trained", "no_signal", "failed"))
     yield Tile(
-        "Updates", f"{len(updates):,}", f"tasks: {trained:,} trained, {no_signal:,} no signal, {failed:,} failed"
+        "Updates",
+        f"{len(updates):,}",
+        f"{what}: {trained:,} trained, {no_signal:,} no signal, {failed:,} failed",
     )
     if (idle := idle_share(updates)) is not None:
         yield Tile(
             "Learner idle", f"{idle:.0%}", f"of {sum(row['seconds'] for row in updates):,.0f} s, waiting for batches"
         )
+
+
+def _serving_tiles(serving: Serving | None) -> Iterator[Tile]:
+    if serving is not None and serving.requests:
+        yield Tile("Served version", f"{serving.version}", f"rollbacks: {serving.rollbacks:,}")
+        yield Tile("Requests a second", f"{serving.requests_a_second or 0:.3g}", f"over the last {serving.requests:,}")
+        yield Tile("Median latency", f"{serving.latency_median:.2f} s", f"99th percentile {serving.latency_p99:.2f} s")
+    if serving is not None and serving.episodes:
+        yield Tile("Rated", f"{serving.rated_share:.0%}", f"of {serving.episodes:,} live episodes")
 
 
 def _change(rows: list[Row], name: str, form: str) -> str:
@@ -76,6 +89,9 @@ def _charts(updates: list[Row], scores: list[Row]) -> Iterator[Chart | None]:
         episodes = sum(row["end_reasons"].values())
         return row["sampled_tokens"] / episodes if episodes else None
 
+    def live(figure: str) -> Line:
+        return line("", lambda row: row.get("live", {}).get(figure))
+
     last = max((row["update"] for row in updates + scores), default=0)
     for title, note, lines in (
         ("Reward", "the mean, by update", [line("training", "reward"), line("held-out", "reward", scores)]),
@@ -84,6 +100,8 @@ def _charts(updates: list[Row], scores: list[Row]) -> Iterator[Chart | None]:
         ("Episode length", "sampled tokens", [line("", length)]),
         ("Sampler/learner gap", "nats a token", [line("", "logprob_gap")]),
         ("Time", "seconds an update", [line("in all", "seconds"), line("learner idle", "idle_seconds")]),
+        ("Latency", "the median seconds of a batch's live replies", [live("latency")]),
+        ("Age of live episodes", "in versions", [live("age")]),
     ):
         yield chart(title, note, lines, last)
 

@@ -10,12 +10,22 @@ import msgspec
 from stream_rl.broker.kafka import KafkaLog
 from stream_rl.config import Config
 from stream_rl.insight.queues import Pipeline, Queues, read_inbox
+from stream_rl.insight.serving import Serving, read_serving
 from stream_rl.stream.events import Round
 from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.topics import Topics
 
 State = Literal[
-    "not started", "waiting for tasks", "no worker", "sampling", "validating", "training", "stalled", "stopped", "ended"
+    "not started",
+    "waiting for tasks",
+    "no worker",
+    "sampling",
+    "validating",
+    "training",
+    "serving",
+    "stalled",
+    "stopped",
+    "ended",
 ]
 Bottleneck = Literal["tasks", "workers", "learner"]
 _MIN_STALL_SECONDS = 300.0
@@ -41,6 +51,9 @@ class Status(msgspec.Struct, frozen=True):
     quiet_seconds: float | None
     """Since the last admission, step or ledger record."""
     rollbacks: int
+    promoted: int | None
+    """The version that gateways are to serve. Without a gate, that is the newest."""
+    serving: Serving | None
 
 
 async def read_status(config: Config, log: KafkaLog, *, stopped: bool) -> Status:
@@ -54,12 +67,24 @@ async def read_status(config: Config, log: KafkaLog, *, stopped: bool) -> Status
         _, published = await read_inbox(log, topics, pipeline.start)
         queues = queues._replace(tasks_waiting=max(0, published - pipeline.admitted))
     quiet = min((max(0.0, time.time() - written) for written in times if written is not None), default=None)
-    return judge(config, pipeline.ledger, queues, quiet, stopped=stopped)
+    serving = await read_serving(log, topics, pipeline.ledger)
+    return judge(config, pipeline.ledger, queues, quiet, stopped=stopped, serving=serving)
 
 
-def judge(config: Config, ledger: Ledger, queues: Queues, quiet: float | None, *, stopped: bool) -> Status:
+def judge(
+    config: Config,
+    ledger: Ledger,
+    queues: Queues,
+    quiet: float | None,
+    *,
+    stopped: bool,
+    serving: Serving | None = None,
+) -> Status:
     rows = ledger.recent
     state, detail, bottleneck = _state(config, ledger, queues)
+    if state == "waiting for tasks" and serving and not queues.tasks_waiting and not queues.open:
+        state, detail = "serving", f"An update takes up to {config.serve.episodes_per_update} settled live episodes."
+        bottleneck = None
     idle = idle_share(rows)
     usual = statistics.median(row["seconds"] - row.get("idle_seconds", 0) for row in rows) if rows else 0
     if stopped and state != "ended":
@@ -87,6 +112,8 @@ def judge(config: Config, ledger: Ledger, queues: Queues, quiet: float | None, *
         dead_letters=queues.dead_letters,
         quiet_seconds=quiet,
         rollbacks=ledger.rollbacks,
+        promoted=ledger.served.number if ledger.served else None,
+        serving=serving,
     )
 
 

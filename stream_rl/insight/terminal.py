@@ -6,6 +6,7 @@ from rich.text import Text
 
 from stream_rl.escaping import one_line, printable
 from stream_rl.insight.episodes import Conversation
+from stream_rl.insight.live_episodes import LiveConversation
 from stream_rl.insight.status import Status
 from stream_rl.stream.events import DeadLetter
 
@@ -30,6 +31,13 @@ def status_text(status: Status) -> Text:
         "dead letters": str(status.dead_letters),
         "rollbacks": shown(status.rollbacks or None, "d"),
     }
+    if (serving := status.serving) is not None:
+        lines["promoted"] = shown(status.promoted, "d")
+        if serving.requests:
+            lines["requests"] = f"{serving.requests_a_second or 0:.3g} a second over the last {serving.requests}"
+            lines["latency"] = f"median {serving.latency_median:.2f} s, 99th percentile {serving.latency_p99:.2f} s"
+        if serving.episodes:
+            lines["live episodes"] = f"{serving.episodes}, of which {serving.rated_share:.0%} were rated"
     text = Text.assemble((status.state.capitalize(), "bold"), f". {printable(status.detail)}")
     for name, value in lines.items():
         if value is not None:
@@ -38,15 +46,7 @@ def status_text(status: Status) -> Text:
 
 
 def conversation_text(episode: Conversation) -> Text:
-    verdict = "correct" if episode.correct else "wrong" if episode.end_reason.graded else "not graded"
-    kind = "validation" if episode.validation else "training"
-    text = Text.assemble(
-        (f"{kind} episode {episode.group}/{episode.episode}", "bold"),
-        f"  task {one_line(episode.task_id)}  version {episode.version}  reward {episode.reward:.4g}  ",
-        (verdict, "green" if episode.correct else "red"),
-        f"  {episode.end_reason.value}\n",
-    )
-    _add(text, "task", _preview(json.dumps(episode.task, ensure_ascii=False)), "dim")
+    text = _live_heading(episode) if isinstance(episode, LiveConversation) else _task_heading(episode)
     for turn in episode.turns:
         if turn.rewrites_history:
             text.append("  (the history was rewritten here)\n", "dim")
@@ -77,6 +77,25 @@ def dead_letter_text(letter: DeadLetter) -> Text:
         _add(text, "key", letter.key, "")
     _add(text, "value", _preview(letter.value), "")
     return text
+
+
+def _task_heading(episode: Conversation) -> Text:
+    verdict = "correct" if episode.correct else "wrong" if episode.end_reason.graded else "not graded"
+    kind = "validation" if episode.validation else "training"
+    text = Text.assemble(
+        (f"{kind} episode {episode.group}/{episode.episode}", "bold"),
+        f"  task {one_line(episode.task_id)}  version {episode.version}  reward {episode.reward:.4g}  ",
+        (verdict, "green" if episode.correct else "red"),
+        f"  {episode.end_reason.value}\n",
+    )
+    _add(text, "task", _preview(json.dumps(episode.task, ensure_ascii=False)), "dim")
+    return text
+
+
+def _live_heading(episode: LiveConversation) -> Text:
+    reward = "no reward" if episode.reward is None else f"reward {episode.reward:.4g}"
+    figures = f"  version {episode.version}  {reward}  {'settled' if episode.settled else 'open'}\n"
+    return Text.assemble((f"live episode {one_line(episode.target)}", "bold"), figures)
 
 
 def _add(text: Text, label: str, content: str, style: str) -> None:

@@ -8,11 +8,13 @@ from typing import NamedTuple
 from stream_rl.config import Config
 from stream_rl.config.loading import PASSWORD_VARIABLE
 from stream_rl.errors import InputError
-from stream_rl.launcher.resources import count_workers, divide_cores, divide_gpus, thread_environment
+from stream_rl.launcher.resources import count_samplers, count_workers, divide_cores, divide_gpus, thread_environment
 from stream_rl.processes import LOOPBACK_INTERFACE, free_port
 from stream_rl.run_folder import RunFolder
 
-_SHARED_GPU_MEMORY = 0.3
+GATEWAY = "gateway"
+_SHARED_GPU_MEMORY, _SHARED_GPU_MEMORY_EACH = 0.3, 0.2
+"""What vLLM takes of the learner's GPU: for one sampler, and for each of a worker and a gateway."""
 
 
 class Service(NamedTuple):
@@ -23,9 +25,10 @@ class Service(NamedTuple):
 
 
 def plan_services(config: Config, cores: int, visible_gpus: list[str]) -> list[Service]:
-    """The services that `train` starts. The learner is the first."""
+    """The services that `train` starts. The learner is the first, and any gateway the last."""
     folder, rollout, workers = RunFolder(config), config.rollout, count_workers(config)
-    threads = divide_cores(cores, workers, rollout.max_staleness)
+    samplers = count_samplers(config)
+    threads = divide_cores(cores, samplers, 1 if config.serve.port else rollout.max_staleness)
     gpus = divide_gpus(visible_gpus if config.model.device in ("auto", "cuda") else [], config)
     common = {PASSWORD_VARIABLE: config.kafka.password} if config.kafka.password else {}
 
@@ -39,13 +42,17 @@ def plan_services(config: Config, cores: int, visible_gpus: list[str]) -> list[S
     env |= thread_environment(max(1, threads.learner // ranks))
     services = [service("learner", learner, env, gpus.learner if gpus else None)]
 
-    worker = ["-m", "stream_rl", "worker", str(folder.path)]
-    if gpus and gpus.shared and rollout.gpu_memory is None and rollout.engine != "transformers":
-        worker.append(f"rollout.gpu_memory={_SHARED_GPU_MEMORY}")
-    for index in range(workers):
-        own = gpus.workers[index] if gpus else None
+    is_shared = gpus and gpus.shared and rollout.gpu_memory is None and rollout.engine != "transformers"
+    memory = (
+        [f"rollout.gpu_memory={_SHARED_GPU_MEMORY if samplers == 1 else _SHARED_GPU_MEMORY_EACH}"] if is_shared else []
+    )
+    for index in range(samplers):
+        name, role = (f"worker-{index}", "worker") if index < workers else (GATEWAY, "serve")
         port = [f"telemetry.port={config.telemetry.port + 1 + index}"] if config.telemetry.port else []
-        services.append(service(f"worker-{index}", [*worker, *port], thread_environment(threads.worker), own))
+        command = ["-m", "stream_rl", role, str(folder.path), *memory, *port]
+        services.append(
+            service(name, command, thread_environment(threads.worker), gpus.workers[index] if gpus else None)
+        )
     return services
 
 

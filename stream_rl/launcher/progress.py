@@ -61,7 +61,17 @@ class ProgressView:
         resuming = "" if version is None else f", resuming at update {version}"
         self.say(f"Training {config.model.name} in {self._folder.path}{resuming}")
         self.say(f"Broker: {address}")
-        if not config.data.train and address != "memory":
+        if (serve := config.serve).port:
+            host = f"[{serve.host}]" if ":" in serve.host else serve.host
+            self.say(
+                f"Serving at http://{host}:{serve.port}/v1, once the model is loaded. Send rewards to /v1/rewards,"
+            )
+            self.say(
+                f"or one JSON object a line: kcat -P -b {shlex.quote(address)} -t {Topics(config.run.name).rewards}"
+            )
+            if not (config.data.val or config.data.holdout):
+                self.say("Without data.val there is no gate: every version is served, even a worse one.", "yellow")
+        elif not config.data.train and address != "memory":
             self.say(f"Waiting for tasks, one JSON object a line: kcat -P -b {shlex.quote(address)} -t {tasks}")
 
     @contextlib.contextmanager
@@ -104,6 +114,9 @@ class ProgressView:
         update, updates = row["update"], self._config.train.updates
         if row["kind"] == "val":
             return f"validation at update {update}: pass@1 {row['pass_at_1']:.1%} on {row['tasks']} tasks"
+        if row["kind"] == "verdict":
+            held_back = f"is not served: it needed {row['needed']:.1%}"
+            return f"version {update} {'is promoted' if row['promoted'] else held_back}"
         if row["kind"] == "rollback":
             return f"version {update} has the weights of version {row['to']}"
         self._seconds.append(row["seconds"])
@@ -114,7 +127,7 @@ class ProgressView:
             left = f"  {timedelta(seconds=round((updates - update) * statistics.median(self._seconds)))} left"
         reward = "  n/a" if row["reward"] is None else f"{row['reward']:.3f}"
         note = "" if row["trained"] else "  (no signal)" if row["no_signal"] else "  (all tasks failed)"
-        return (
-            f"update {place}  reward {reward}  staleness {row['staleness']}  "
-            f"{row['tokens_per_second']:5.0f} tokens/s{left}{note}"
-        )
+        age = f"staleness {row['staleness']}"
+        if (live := row.get("live")) and live["age"] is not None:
+            age = f"live episodes {live['episodes']} ({live['rated']} rated, {live['age']:.1f} versions old)"
+        return f"update {place}  reward {reward}  {age}  {row['tokens_per_second']:5.0f} tokens/s{left}{note}"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stream_rl.config import Config
+from stream_rl.config.schema import AgentConfig, EnvConfig
 from stream_rl.errors import InputError
 
 
@@ -57,9 +58,27 @@ class Gpus(NamedTuple):
         return self.learner in self.workers
 
 
+def only_serves(config: Config) -> bool:
+    """Whether the run has a gateway, and nothing that a worker could play."""
+    data, has_code = config.data, config.run.code or (config.agent, config.env) != (AgentConfig(), EnvConfig())
+    return bool(config.serve.port) and not (data.train or data.val or has_code)
+
+
+def count_samplers(config: Config) -> int:
+    """The workers, and the gateway, which takes as much of the machine as one of them."""
+    return count_workers(config) + bool(config.serve.port)
+
+
 def count_workers(config: Config) -> int:
     """How many workers `train` starts."""
     rollout = config.rollout
+    if only_serves(config):
+        return 0
+    if rollout.base_url and rollout.workers and config.serve.port:
+        raise InputError(
+            "A vLLM server holds one version, so a worker and the gateway cannot share rollout.base_url. "
+            "Leave it out, or start the gateway with `stream-rl serve` and a server of its own."
+        )
     if rollout.base_url and (rollout.workers > 1 or rollout.gpus):
         raise InputError(
             "A vLLM server serves one worker, so rollout.base_url goes with rollout.workers=1 and no rollout.gpus. "
@@ -77,12 +96,12 @@ def count_workers(config: Config) -> int:
 
 
 def divide_gpus(visible: list[str], config: Config) -> Gpus | None:
-    """The workers get the last ones and the learner the rest. A lone GPU is shared. None if there is no GPU."""
-    rollout, workers = config.rollout, count_workers(config)
+    """The samplers get the last ones and the learner the rest. A lone GPU is shared. None if there is no GPU."""
+    rollout, workers = config.rollout, count_samplers(config)
     each = 0 if rollout.base_url else rollout.tensor_parallel
     if not visible and not rollout.gpus and not config.learner.gpus:
         return None
-    if len(visible) == 1 and (config.learner.gpus or 1) == 1 and workers * each <= 1:
+    if len(visible) == 1 and (config.learner.gpus or 1) == 1 and count_workers(config) * each <= 1 and each <= 1:
         return Gpus(visible, [visible[:each]] * workers)
     learner = config.learner.gpus or max(1, len(visible) - workers * each)
     if learner + workers * each > len(visible):

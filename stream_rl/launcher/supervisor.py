@@ -13,15 +13,16 @@ from stream_rl.broker.opening import own_log
 from stream_rl.concurrency import in_thread, run_all, run_beside
 from stream_rl.config import Config
 from stream_rl.config.checks import require_trainable
+from stream_rl.config.keys import Keys
 from stream_rl.data.sources import load_run_data
 from stream_rl.errors import InputError
-from stream_rl.launcher.launch import Service, plan_services
+from stream_rl.launcher.launch import GATEWAY, Service, plan_services
 from stream_rl.launcher.notices import Mailbox, Notice
 from stream_rl.launcher.progress import ProgressView
-from stream_rl.launcher.resources import available_cores, divide_cores, thread_environment, visible_gpus
+from stream_rl.launcher.resources import available_cores, divide_cores, only_serves, thread_environment, visible_gpus
 from stream_rl.launcher.restarts import Deaths, disk_full
 from stream_rl.model.hub import fetch_model
-from stream_rl.processes import GRACE, Child
+from stream_rl.processes import GRACE, Child, require_address
 from stream_rl.rollout.user_code import load_code
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream.ledger import Ledger
@@ -40,11 +41,16 @@ async def train(config: Config, view: ProgressView) -> None:
     require_trackers(config)
     folder.check()
     services = plan_services(config, available_cores(), visible_gpus())
-    (await in_thread(load_code, config)).require_reward()
+    if config.serve.port:
+        Keys.for_serving(config.serve)
+    if not only_serves(config):
+        (await in_thread(load_code, config)).require_reward()
     await in_thread(load_run_data, config)
     await in_thread(fetch_model, config.model.name)
     try:
         with folder.exclusive():
+            if config.serve.port:
+                require_address(config.serve.host, config.serve.port)
             await _train_in(folder, config, services, view)
     except OSError as error:
         if error.errno == errno.ENOSPC:
@@ -158,7 +164,9 @@ async def _supervise(folder: RunFolder, plan: list[Service], broker: EmbeddedBro
                     note(broker.process)
                     await broker.restart()
                 await asyncio.sleep(0.1)
-            await run_all([service.process.wait(_WORKER_EXIT_DEADLINE) for service in services])
+            await run_all(
+                [service.process.wait(_WORKER_EXIT_DEADLINE) for service in services if service.process.name != GATEWAY]
+            )
         finally:
             learner, workers = services[:1], services[1:]
             if learner and learner[0].process.exit_status is None:
@@ -169,6 +177,8 @@ async def _supervise(folder: RunFolder, plan: list[Service], broker: EmbeddedBro
 
 
 async def _in_this_process(config: Config, log: Log) -> None:
+    if config.serve.port:
+        raise InputError("serve.port needs Kafka, and this run's log is in memory. Use broker=embedded.")
     if not config.data.train or not config.rollout.workers:
         raise InputError("Nothing outside can reach an in-memory log, so it needs data.train and a worker.")
     if (config.learner.gpus or 1) > 1 or config.learner.accelerate_config or (config.rollout.gpus or 1) > 1:

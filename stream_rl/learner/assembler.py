@@ -39,6 +39,10 @@ class AssembledGroup:
     """The episodes that cannot be trained on, each with the reason."""
     position: Position | None = None
     """Where it lies in `tasks.ready`."""
+    is_live: bool = False
+    """Whether it stands for one episode that a gateway served, and not for a task."""
+    latencies: list[float] = field(default_factory=list)
+    """How many seconds each of such an episode's replies took."""
     episodes: dict[int, tuple[Try, Episode]] = field(default_factory=dict)
     _partial: dict[Try, dict[int, TokenStep]] = field(default_factory=dict)
 

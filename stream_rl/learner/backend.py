@@ -128,13 +128,14 @@ class Backend:
         """An update that is done again takes the `threads` it first had, to give the same bits."""
         groups = [[episode for _, episode in assembled.graded] for assembled in batch]
         temperature, longest = batch[0].group.sampling.temperature, _longest_in(batch)
+        live = sum(assembled.is_live for assembled in batch)
 
         def update() -> UpdateResult:
             self._version, usual = number, torch.get_num_threads()
             torch.set_num_threads(threads or usual)
             try:
                 with self._memory.risking(longest):
-                    return self._updater.update(groups, temperature, hyper, number)
+                    return self._updater.update(groups, temperature, hyper, number, live)
             finally:
                 torch.set_num_threads(usual)
 
@@ -153,8 +154,8 @@ class Backend:
         arguments = draft.snapshot, self._weights_file, self._companions, draft.number
         return Version(draft.number, await self._with_store(self._publisher.publish, *arguments), draft.probe)
 
-    async def prune(self, committed: Version) -> None:
-        await self._with_store(self._publisher.prune, committed.number, committed.files)
+    async def prune(self, committed: Version, served: Version | None) -> None:
+        await self._with_store(self._publisher.prune, committed.number, committed.files, served and served.files)
 
     async def is_in_store(self, version: Version) -> bool:
         return version.files is None or await self._with_store(self._store.holds, version.files)

@@ -76,6 +76,10 @@ class Batcher:
         self._taken_at.append(now)
         return batch
 
+    def pass_over(self, version: int) -> None:
+        """The update from this version has only live episodes. Call it only while no group is waiting."""
+        self._taken[version] = []
+
     @property
     def _held(self) -> int:
         """A batch that was taken uses up its update, whatever its size."""

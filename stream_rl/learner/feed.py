@@ -19,6 +19,7 @@ from stream_rl.learner.assembler import AssembledGroup, Assembler
 from stream_rl.learner.batcher import Batcher
 from stream_rl.learner.data_set import DataSet
 from stream_rl.learner.dead_letters import DeadLetterWriter
+from stream_rl.learner.live.feed import LiveFeed
 from stream_rl.learner.scheduler import Placement, Scheduler
 from stream_rl.stream.events import READY, STEPS, Position, read_events
 from stream_rl.stream.inbox import Task
@@ -53,6 +54,7 @@ class Feed:
         self._scheduler = Scheduler(config, partitions[topics.ready], state, self._now())
         self._assembler = Assembler()
         self.batcher = Batcher(config, self._now())
+        self.live = LiveFeed(config, log, ledger)
         self.validating: list[AssembledGroup] = []
         """The groups of the validation that is under way, until the ledger has its score."""
         self._data_set = DataSet(tasks, config.run.seed, state.data_set)
@@ -116,17 +118,18 @@ class Feed:
             )
 
     async def follow(self) -> None:
-        """Keep reading `tasks` and `steps`, also while the learner trains."""
-        await run_all([self._follow_inbox(), self._follow_steps()])
+        """Keep reading tasks, steps and live traffic, also while the learner trains."""
+        await run_all([self._follow_inbox(), self._follow_steps(), self.live.follow(self._bury, self._changed.set)])
 
     async def take_batch(self, version: int, timeout: float) -> list[AssembledGroup] | None:
-        """The batch for the update from this version, or None if there is none within the time."""
+        """The batch for the update from this version, with its tasks first. It is None if there is none in time."""
         give_up_at = self._now() + timeout
-        while True:
-            dry = self._scheduler.is_dry(now := self._now()) and not self._data_set.tasks
-            if (batch := self.batcher.take(version, now, no_more_tasks=dry)) or now >= give_up_at:
-                return batch
+        while (groups := self._take_groups(version)) is None:
+            if self._now() >= give_up_at:
+                return None
             await self._next_change()
+        temperature = groups[0].group.sampling.temperature if groups else self._config.rollout.temperature
+        return groups + await self.live.take(version, temperature)
 
     async def finish_validation(self) -> list[AssembledGroup]:
         while not all(assembled.complete for assembled in self.validating):
@@ -153,6 +156,18 @@ class Feed:
         """The open groups' tasks as new groups at this version. The feed is out of date once they are written."""
         tasks = [Task(one.group.task_id, one.group.task, one.group.origin) for one in self.batcher.open]
         return self._messages(self._scheduler.admit_tasks(tasks, version, self._steps_offsets))
+
+    def _take_groups(self, version: int) -> list[AssembledGroup] | None:
+        """Live episodes wait for the tasks that are there, and not for more to come."""
+        now, live_is_ready = self._now(), self.live.is_ready(version)
+        has_none = not self._data_set.tasks and not self._scheduler.queued
+        if live_is_ready and has_none and not self.batcher.untaken:
+            self.batcher.pass_over(version)
+            self._scheduler.live_came_first = True
+            return []
+        return self.batcher.take(
+            version, now, no_more_tasks=has_none and (live_is_ready or self._scheduler.is_dry(now))
+        )
 
     def _expect(self, placement: Placement) -> AssembledGroup:
         assembled = self._assembler.expect(placement.group)

@@ -40,6 +40,7 @@ class Keeper:
     async def save(self) -> None:
         """Call it only while the weights in memory are those of the ledger's version."""
         version = self._tenure.ledger.version.number
+        self._backend.pinned = self._tenure.ledger.pinned
         fallback = await self._backend.checkpoint(version) if version else 0
         await self.snapshot()
         self._saved_at = self._now()

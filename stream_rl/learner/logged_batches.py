@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from stream_rl.broker.log import Log, RecordsGoneError
 from stream_rl.learner.assembler import AssembledGroup, Assembler
+from stream_rl.learner.live.tokens import as_group, read_replies
+from stream_rl.learner.reporting import NOT_FINITE
 from stream_rl.stream.events import READY, STEPS, read_events
 from stream_rl.stream.ledger_events import LEDGER, RolledBack, Updated
 from stream_rl.stream.snapshots import newest_snapshot
@@ -65,7 +67,12 @@ async def logged_batches(
     for start in range(0, len(events), _WINDOW):
         groups = await assemble(start // _WINDOW)
         for event in events[start : start + _WINDOW]:
-            yield event, _batch_of(event, groups) if isinstance(event, Updated) else []
+            yield (
+                event,
+                _batch_of(event, groups) + await _live_part_of(log, topics, event)
+                if isinstance(event, Updated)
+                else [],
+            )
 
 
 def _batch_of(update: Updated, groups: dict[str, AssembledGroup]) -> list[AssembledGroup]:
@@ -75,3 +82,17 @@ def _batch_of(update: Updated, groups: dict[str, AssembledGroup]) -> list[Assemb
             raise RecordsGoneError(f"The log no longer holds the episodes of update {update.version.number}.")
         assembled.set_aside = {of: outcome.reason for of, _ in assembled.graded if of not in outcome.tries}
     return [groups[outcome.group] for outcome in update.outcomes]
+
+
+async def _live_part_of(log: Log, topics: Topics, update: Updated) -> list[AssembledGroup]:
+    if (account := update.live) is None:
+        return []
+    replies, groups = await read_replies(log, topics, [at for one in account.taken for at in one.steps]), []
+    for one in account.taken:
+        assembled = as_group(one.episode, [replies.get(at) for at in one.steps], one.reward, account.temperature)
+        if one.result == "failed" and one.reason != NOT_FINITE:
+            assembled.failure = one.reason
+        elif assembled.failure:
+            raise RecordsGoneError(f"The log no longer holds the live episodes of update {update.version.number}.")
+        groups.append(assembled)
+    return groups

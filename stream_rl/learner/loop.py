@@ -19,6 +19,7 @@ from stream_rl.errors import StreamRLError, describe
 from stream_rl.learner.assembler import AssembledGroup
 from stream_rl.learner.backend import Backend
 from stream_rl.learner.feed import Feed
+from stream_rl.learner.gate import digest_of
 from stream_rl.learner.keeper import Keeper
 from stream_rl.learner.metrics import LEARNER_IDLE
 from stream_rl.learner.progress import batch_progress, validation_progress
@@ -33,7 +34,7 @@ from stream_rl.rollout.chat_format import ChatFormat
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream.connection import through_outages, watch_topics
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.ledger_events import RunEnded
+from stream_rl.stream.ledger_events import RunEnded, Skipped, Version
 from stream_rl.stream.topics import Topics, ensure_topics
 from stream_rl.telemetry.trackers import tracking
 from stream_rl.update.hyperparameters import Hyperparameters
@@ -124,6 +125,7 @@ class Learner:
         """Carry out a request while the run is stopped. A run that had ended stays so, with the chosen model."""
         async with self._tenure.held():
             ended = self._ledger.ended
+            await self._set_gate()
             await self._recover(await ensure_topics(self._log, self._config))
             if ended is not None:
                 await self._backend.save_model(self._ledger.version.number)
@@ -141,13 +143,14 @@ class Learner:
         async with self._tenure.held():
             if self._ledger.finished(self._config.train.updates):
                 return
+            await self._set_gate()
             await self._recover(partitions)
             feed, held_out = self._feed, self._data.val
             self._releaser = Releaser(self._config, self._tenure, feed, self._backend, self._reporter, held_out)
             self._is_training = True
             try:
-                watches = self._watch_for_a_rollback(), self._watch_the_store()
-                await run_beside(self._train(), self._releaser.run(), feed.follow(), *watches)
+                watches = self._watch_for_changes(), self._watch_the_store(), self._account_for_skipped()
+                await run_beside(self._train(), self._release(), feed.follow(), *watches)
             finally:
                 self._is_training = False
 
@@ -198,22 +201,46 @@ class Learner:
             self._feed = new_feed()
             await self._feed.restore()
         self._keeper = Keeper(self._config, self._log, self._tenure, self._feed, self._backend)
-        await (self._keeper.save() if rolled_back else self._keeper.snapshot())
+        # Under a gate this version may be promoted, and the run must then be able to come back to it.
+        await (self._keeper.save() if rolled_back or self._ledger.gate else self._keeper.snapshot())
 
-    async def _watch_for_a_rollback(self) -> NoReturn:
-        while self._backend.rollback_request() is None:
+    async def _set_gate(self) -> None:
+        """A run is gated from the moment that it has both held-out tasks and a gateway."""
+        if self._data.val and not self._tenure.gate:
+            has_served = (await self._log.held_offsets(self._topics.live))[0].stop > 0
+            self._tenure.gate = digest_of(self._data.val) if has_served or self._config.serve.port else ""
+
+    async def _release(self) -> NoReturn:
+        await self._releaser.run()
+        raise _StartAgain
+
+    async def _watch_for_changes(self) -> NoReturn:
+        """A rollback may be asked for, and a first gateway may start."""
+        lacks_a_gate = bool(self._data.val) and not self._tenure.gate
+        while self._backend.rollback_request() is None and not (lacks_a_gate and self._feed.live.has_traffic):
             await asyncio.sleep(_POLL)
         raise _StartAgain
 
-    async def _watch_the_store(self) -> NoReturn:
-        """Workers that lack the newest version's files sample nothing, be it for a batch or for a validation."""
+    async def _account_for_skipped(self) -> NoReturn:
         while True:
-            version = self._ledger.version
+            await asyncio.sleep(min(_CHORES_EVERY, max(_POLL, self._config.serve.reward_window / 4)))
+            if account := self._feed.live.account_of_skipped():
+                await self._tenure.commit(Skipped(account))
+
+    async def _watch_the_store(self) -> NoReturn:
+        """Without its files, workers cannot sample the newest version, and gateways cannot load the promoted one."""
+
+        def needed() -> list[Version | None]:
+            return [self._ledger.version, self._ledger.served]
+
+        while True:
+            before = needed()
             await asyncio.sleep(_CHORES_EVERY)
-            is_gone = self._ledger.version == version and not await self._backend.is_in_store(version)
-            if is_gone and self._ledger.version == version:  # else a newer version has taken their space
-                logger.warning("The files of version %d are gone, so it is published again.", version.number)
-                raise _StartAgain
+            for version in filter(None, before):
+                # It is asked twice, because a newer version may take the files' space meanwhile.
+                if version in needed() and not await self._backend.is_in_store(version) and version in needed():
+                    logger.warning("The files of version %d are gone, so it is published again.", version.number)
+                    raise _StartAgain
 
     async def _save_before_stopping(self, grace: float) -> None:
         """An update that is under way is finished first, since only a committed version may have a checkpoint."""

@@ -44,6 +44,8 @@ class LearnerMetrics:
             yield GaugeMetricFamily("stream_rl_learner_version", "The newest version.", ledger.latest.number)
         for figure in _GAUGES.keys() & ledger.figures:
             yield GaugeMetricFamily(*_GAUGES[figure], ledger.figures[figure])
+        if ledger.served is not None:
+            yield GaugeMetricFamily("stream_rl_promoted_version", "The version for gateways.", ledger.served.number)
         if ledger.last_validation is not None:
             score = ledger.last_validation.metrics["pass_at_1"]
             yield GaugeMetricFamily("stream_rl_validation_pass_ratio", "Pass@1 of the newest validation.", score)
@@ -52,6 +54,7 @@ class LearnerMetrics:
         episodes = {reason.value: 0 for reason in EndReason} | ledger.totals.end_reasons
         for name, meaning, label, counts in (
             ("stream_rl_groups", "The groups that updates consumed.", "outcome", ledger.totals.outcomes),
+            ("stream_rl_live_episodes", "The live episodes that have an outcome.", "outcome", ledger.live.results),
             ("stream_rl_episodes", "The episodes that updates consumed.", "end_reason", episodes),
         ):
             family = CounterMetricFamily(name, meaning, labels=[label])
@@ -59,3 +62,7 @@ class LearnerMetrics:
                 family.add_metric([value], count)
             yield family
         yield CounterMetricFamily("stream_rl_trained_tokens", "Tokens trained on.", ledger.totals.trained_tokens)
+        yield CounterMetricFamily(
+            "stream_rl_rated_episodes", "Live episodes that settled with a reward.", ledger.live.rated
+        )
+        yield CounterMetricFamily("stream_rl_rollbacks", "Rollbacks, by the gate or by hand.", ledger.rollbacks)

@@ -11,6 +11,8 @@ def batch_progress(feed: Feed, config: Config) -> str:
     if not all(assembled.complete for assembled in groups):
         return _progress("sampling", groups, min(size, len(groups)))
     have = len(groups) + feed.tasks_waiting
+    if not have and (feed.live.has_traffic or config.serve.port):
+        return f"waiting for rated live episodes ({feed.live.settled.waiting} of {config.serve.episodes_per_update})"
     return f"waiting for tasks on {Topics(config.run.name).tasks}" + (f" ({have} so far)" if have else "")
 
 

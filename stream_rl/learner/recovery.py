@@ -15,10 +15,11 @@ from stream_rl.broker.log import Log, RecordsGoneError
 from stream_rl.config import Config
 from stream_rl.learner.backend import Backend
 from stream_rl.learner.feed import Feed
+from stream_rl.learner.gate import must_roll_back
 from stream_rl.learner.logged_batches import logged_batches
 from stream_rl.learner.reporting import Reporter
 from stream_rl.learner.tenure import Tenure
-from stream_rl.stream.ledger_events import RolledBack
+from stream_rl.stream.ledger_events import RolledBack, Version
 from stream_rl.stream.topics import Topics
 from stream_rl.update.checkpoints import DamagedCheckpointError
 from stream_rl.update.hyperparameters import Hyperparameters
@@ -47,7 +48,8 @@ class Recovery:
     async def recover(self, feed: Feed) -> bool:
         """Return whether it rolled back, in which case the feed must be restored anew."""
         feed_is_whole = await feed.restore()
-        if await self._roll_back_if_asked(feed):
+        self._backend.pinned = self._ledger.pinned
+        if await self._roll_back_if_asked(feed) or await self._roll_back_for_the_gate(feed):
             return True
         restored = await self._backend.restore(self._ledger.version.number)
         try:
@@ -57,12 +59,41 @@ class Recovery:
         except RecordsGoneError as error:
             if not restored and self._ledger.version.files is not None:
                 raise
+            if self._ledger.gate is not None:  # a rollback's version is served, so it must be one that has passed
+                logger.warning("%s", error)
+                await self._roll_back_to_the_promoted(feed)
+                return True
             logger.warning("%s The run goes on from its checkpoint of version %d.", error, restored)
             await self._roll_back(feed, restored, request="")
             return True
         if not self._has_published or not await self._backend.is_in_store(self._ledger.version):
             await self._publish_again()
+        if (served := self._ledger.served) is not None and not await self._can_be_served(served):
+            logger.warning("The promoted version %d can no longer be served from its files.", served.number)
+            await self._roll_back_to_the_promoted(feed)
+            return True
         return False
+
+    async def _can_be_served(self, version: Version) -> bool:
+        latest = self._ledger.version
+        return version == latest or (
+            version.probe.dtype == latest.probe.dtype and await self._backend.is_in_store(version)
+        )
+
+    async def _roll_back_for_the_gate(self, feed: Feed) -> bool:
+        if is_due := must_roll_back(self._ledger.gate):
+            await self._roll_back_to_the_promoted(feed)
+        return is_due
+
+    async def _roll_back_to_the_promoted(self, feed: Feed) -> None:
+        assert self._ledger.gate is not None
+        to = self._ledger.gate.promoted.number
+        logger.warning("The run goes back to the promoted version %d.", to)
+        try:
+            await self._roll_back(feed, to, request="")
+        except DamagedCheckpointError as error:
+            logger.warning("%s The run goes back to the checkpoint before it.", error)
+            await self._roll_back(feed, await self._backend.restore(to), request="")
 
     async def _redo(self, restored: int) -> None:
         """Train again on the batches between the checkpoint and the ledger's version, publishing nothing."""
@@ -83,7 +114,7 @@ class Recovery:
     async def _publish_again(self) -> None:
         before = self._ledger.version
         self._reporter.status = f"publishing version {before.number} again"
-        await self._backend.prune(before)
+        await self._backend.prune(before, self._ledger.served)
         version = await self._backend.publish(await self._backend.draft(before.number if before.files else 0))
         await self._tenure.announce(replace(version, number=before.number))
         self._has_published = True
@@ -105,7 +136,7 @@ class Recovery:
         number = self._ledger.version.number + 1
         self._reporter.status = f"rolling back to version {to}"
         await self._backend.roll_back(to, number)
-        await self._backend.prune(self._ledger.version)
+        await self._backend.prune(self._ledger.version, self._ledger.served)
         version = await self._backend.publish(await self._backend.draft(number))
         event = RolledBack(version, to, [assembled.group.id for assembled in feed.batcher.open], request)
         await self._tenure.commit(event, feed.readmissions(number))

@@ -8,19 +8,19 @@ before all three are done, so workers never see a newer version during a validat
 import asyncio
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from stream_rl.config import Config
 from stream_rl.errors import StreamRLError
-from stream_rl.learner import reporting
+from stream_rl.learner import gate, reporting
 from stream_rl.learner.assembler import AssembledGroup
 from stream_rl.learner.backend import Backend, Draft
 from stream_rl.learner.feed import Feed
 from stream_rl.learner.tenure import Tenure
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.ledger_events import Updated, Validated
+from stream_rl.stream.ledger_events import Judged, Updated, Validated
 from stream_rl.update.hyperparameters import Hyperparameters
 from stream_rl.update.updater import UpdateResult
 
@@ -79,18 +79,22 @@ class Releaser:
         self.validated.clear()
         self._handed_over.put_nowait(update)
 
-    async def run(self) -> NoReturn:
+    async def run(self) -> None:
+        """It returns when the gate wants a rollback, and takes no update after that."""
         while True:
             self.committed.set()
             await self._validate_if_due()
+            await self._judge_if_due()
+            if gate.must_roll_back(self._ledger.gate):
+                return
             self.validated.set()
             await self._commit(await self._handed_over.get())
 
     async def _commit(self, update: ComputedUpdate) -> None:
         if update.result.metrics["refused_steps"]:
             logger.warning("Update %d had a gradient that was not finite. That step was refused.", update.number)
-        if update.draft:
-            await self._backend.prune(self._ledger.version)  # first, so that the new files take the old ones' space
+        if update.draft:  # pruning comes first, so that the new files take the old ones' space
+            await self._backend.prune(self._ledger.version, self._ledger.served)
             version = await self._backend.publish(update.draft)
         else:
             version = replace(self._ledger.version, number=update.number)
@@ -98,9 +102,11 @@ class Releaser:
         metrics = reporting.batch_metrics(update.batch, outcomes, update.number)
         metrics |= self._pace.lap(metrics["sampled_tokens"])
         metrics |= {name: value for name, value in update.result.metrics.items() if name not in metrics}
-        await self._record(
-            Updated(version, outcomes, update.hyperparameters.for_ledger(), metrics, update.result.threads)
-        )
+        tasks, temperature = sum(not one.is_live for one in update.batch), update.batch[0].group.sampling.temperature
+        if live := self._feed.live.account(update.number - 1, outcomes[tasks:], temperature):
+            metrics["live"] = reporting.live_metrics(update.batch, live, update.number)
+        hyperparameters = update.hyperparameters.for_ledger()
+        await self._record(Updated(version, outcomes[:tasks], hyperparameters, metrics, update.result.threads, live))
         self._stop_if_hopeless(update)
         await self._feed.admit()
 
@@ -134,11 +140,17 @@ class Releaser:
         await self._record(Validated(number, reporting.validation_metrics(groups)))
         self._feed.validating = []
 
+    async def _judge_if_due(self) -> None:
+        state, validation = self._ledger.gate, self._ledger.last_validation
+        if state and validation and state.last < validation.version == self._ledger.version.number:
+            await self._record(gate.judge(self._config, state, validation))
+
     def wants_to_validate(self, number: int) -> bool:
-        every = self._config.train.val_every
-        on_schedule = number == 0 or (every > 0 and number % every == 0)
+        state = self._ledger.gate
+        every = gate.validation_interval(self._config) if state else self._config.train.val_every
+        on_schedule = number == 0 or (every > 0 and number % every == 0) or bool(state and state.best is None)
         return bool(self._held_out) and (on_schedule or bool(reason_to_end(self._config, self._ledger)))
 
-    async def _record(self, event: Updated | Validated) -> None:
+    async def _record(self, event: Updated | Validated | Judged) -> None:
         await self._tenure.commit(event)
         self._reporter.append_metrics(event)

@@ -46,7 +46,7 @@ async def replay(config: Config, log: Log, overridden: Collection[str], output: 
     """Each update has the settings that the ledger recorded, but for the `overridden` keys."""
     topics = Topics(config.run.name)
     for key in overridden:
-        if key in _FIXED_BY_THE_LOG or key.startswith(("agent", "env", "data", "rollout", "validation")):
+        if key in _FIXED_BY_THE_LOG or key.startswith(("agent", "env", "data", "rollout", "validation", "serve")):
             raise InputError(f"{key} shaped what the log holds, so a replay cannot change it.")
     ledger = await Ledger.read(log, topics, history=False)
     if ledger.latest is None or not ledger.latest.number:

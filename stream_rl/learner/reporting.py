@@ -24,10 +24,12 @@ from stream_rl.storage import write_atomically
 from stream_rl.stream.events import read_events
 from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.ledger_events import LEDGER, Outcome, RowEvent, metrics_row
+from stream_rl.stream.live_accounts import LiveAccount
 from stream_rl.update.updater import UpdateResult
 
 _FIRST_REMINDER, _LATER_REMINDERS = 20.0, 600.0
 _MOST_METRICS = 100
+NOT_FINITE = "the gradient of its batch was not finite"
 logger = logging.getLogger(__name__)
 
 
@@ -40,7 +42,7 @@ def outcomes_of(batch: Sequence[AssembledGroup], result: UpdateResult) -> list[O
         elif not has_signal:
             outcomes.append(Outcome(*ids, "no_signal", "none of its episodes has an advantage", tries))
         elif not result.changed:
-            outcomes.append(Outcome(*ids, "failed", "the gradient of its batch was not finite", tries))
+            outcomes.append(Outcome(*ids, "failed", NOT_FINITE, tries))
         else:
             outcomes.append(Outcome(*ids, "trained", assembled.why_incomplete, tries))
     return outcomes
@@ -49,11 +51,12 @@ def outcomes_of(batch: Sequence[AssembledGroup], result: UpdateResult) -> list[O
 def batch_metrics(batch: Sequence[AssembledGroup], outcomes: Sequence[Outcome], number: int) -> dict[str, Any]:
     graded = [episode for assembled in batch for _, episode in assembled.graded]
     steps = [step for episode in graded for step in episode.steps]
+    ages = [number - 1 - s.version for one in batch if not one.is_live for _, e in one.graded for s in e.steps]
     results, tokens = Counter(outcome.result for outcome in outcomes), sum(step.sampled for step in steps)
     return {
         "reward": _mean([episode.ending.reward for episode in graded]),
         "pass_rate": _mean([episode.ending.correct for episode in graded]),
-        "staleness": max((number - 1 - step.version for step in steps), default=0),
+        "staleness": max(ages, default=0),
         "mean_staleness": sum((number - 1 - step.version) * step.sampled for step in steps) / max(1, tokens),
         **{result: results[result] for result in ("trained", "no_signal", "failed")},
         "end_reasons": _end_reasons(batch),
@@ -61,6 +64,20 @@ def batch_metrics(batch: Sequence[AssembledGroup], outcomes: Sequence[Outcome], 
         "set_aside": sum(len(assembled.set_aside) for assembled in batch),
         "sampled_tokens": tokens,
         **_own_metrics(graded),
+    }
+
+
+def live_metrics(batch: Sequence[AssembledGroup], account: LiveAccount, number: int) -> dict[str, Any]:
+    """The counts are of all episodes that the update accounts for, and the rest of those that it took."""
+    live, results = [assembled for assembled in batch if assembled.is_live], account.results
+    latencies = [seconds for assembled in live for seconds in assembled.latencies]
+    return {
+        **results,
+        "episodes": sum(results.values()),
+        "rated": account.rated,
+        "reward": _mean([outcome.reward for outcome in account.taken]),
+        "age": _mean([number - 1 - assembled.group.min_version for assembled in live]),
+        "latency": float(np.median(latencies)) if latencies else None,
     }
 
 
@@ -80,7 +97,9 @@ def validation_metrics(groups: Sequence[AssembledGroup]) -> dict[str, Any]:
 
 def common_failure(batch: Sequence[AssembledGroup], config: Config) -> str:
     """The error with which every episode of a full batch failed, apart from its numbers. Else nothing."""
-    if len(batch) < config.train.groups_per_update or any(g.graded or g.failure or g.cut_short for g in batch):
+    if len(batch) < config.train.groups_per_update or any(
+        g.graded or g.failure or g.cut_short or g.is_live for g in batch
+    ):
         return ""
     return batch[0].why_failed if len({kind_of(group.why_failed) for group in batch}) == 1 else ""
 
@@ -89,10 +108,12 @@ def warn_of_failures(groups: Sequence[AssembledGroup]) -> None:
     failed: dict[str, list[str]] = {}
     for assembled in groups:
         if assembled.why_failed:
-            failed.setdefault(assembled.why_failed, []).append(one_line(assembled.group.task_id))
+            failed.setdefault(assembled.why_failed, []).append(
+                f"{'Live episode' if assembled.is_live else 'Task'} {one_line(assembled.group.task_id)}"
+            )
     for reason, tasks in list(failed.items())[:10]:
         others = f" and {len(tasks) - 1} more" if len(tasks) > 1 else ""
-        logger.warning("Task %s%s failed: %s.", tasks[0], others, reason)
+        logger.warning("%s%s failed: %s.", tasks[0], others, reason)
     if partial := [assembled for assembled in groups if assembled.graded and assembled.why_incomplete]:
         left_out = sum(assembled.group.episodes - len(assembled.graded) for assembled in partial)
         logger.warning("Episodes that were left out: %d. The first: %s.", left_out, one_line(partial[0].why_incomplete))

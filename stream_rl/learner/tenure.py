@@ -27,6 +27,8 @@ class Tenure:
         self._run_id = run_id
         self._id = uuid.uuid4().hex
         self._is_announced = False
+        self.gate = ""
+        """What the next announcement says about the gate."""
         self.ledger = ledger
         self.writer: Writer
 
@@ -50,9 +52,8 @@ class Tenure:
 
     async def announce(self, version: Version) -> None:
         config = self._config
-        await self.commit(
-            RunOpened(self._run_id, config.model.name, config.rollout.max_staleness, version, self._id, schema=2)
-        )
+        run = self._run_id, config.model.name, config.rollout.max_staleness
+        await self.commit(RunOpened(*run, version, self._id, self.gate, config.serve.reward_window, schema=2))
         self._is_announced = True
 
     async def commit(self, event: LedgerEvent, along: Sequence[Message] = ()) -> None:

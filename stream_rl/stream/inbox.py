@@ -16,6 +16,7 @@ from stream_rl.broker.log import Record
 from stream_rl.data.tasks import decode_task
 from stream_rl.errors import TaskError
 from stream_rl.stream.events import Group, Position
+from stream_rl.stream.framing import unframed
 
 MAX_KEY_BYTES = 1000
 RECENT_IDS = 50_000
@@ -62,8 +63,11 @@ class Inbox:
         """The record's task, or None for a repeat. Raise TaskError for what cannot be used."""
         if len(record.key or b"") > MAX_KEY_BYTES:
             raise TaskError(f"the key is longer than {MAX_KEY_BYTES} bytes")
-        fields = decode_task(_unframed(record.value or b""))
-        task_id = id_of(record)
+        try:
+            raw = unframed(record.value or b"")
+        except ValueError as error:
+            raise TaskError(str(error)) from None
+        fields, task_id = decode_task(raw), id_of(record)
         key, body = _hash_of(task_id), digest_of(fields)[: _ENTRY - _ID]
         if key not in self._bodies:
             self.remember([key + body])
@@ -71,18 +75,6 @@ class Inbox:
         if self._bodies[key] != body:
             raise TaskError(f"the key '{task_id}' was already used for a task with another body")
         return None
-
-
-def _unframed(value: bytes) -> bytes:
-    """A Schema Registry's serialiser puts a zero byte and the schema's id in front. No JSON text starts that way."""
-    if len(value) < 6 or value[0] != 0:
-        return value
-    if not value[5:].lstrip().startswith(b"{"):
-        raise TaskError(
-            "the record looks framed by a Schema Registry, but holds no JSON object. Avro and Protobuf are not read: "
-            "use the JSON Schema serialiser"
-        )
-    return value[5:]
 
 
 def _hash_of(task_id: str) -> bytes:

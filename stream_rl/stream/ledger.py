@@ -18,12 +18,15 @@ from stream_rl.run_folder import RunFolder, checkpoint_versions
 from stream_rl.stream.events import Group, read_events
 from stream_rl.stream.ledger_events import (
     LEDGER,
+    GateState,
+    Judged,
     LedgerEvent,
     RolledBack,
     RunEnded,
     RunOpened,
     RunSnapshot,
     RunState,
+    Skipped,
     Updated,
     Validated,
     Version,
@@ -75,6 +78,16 @@ class Ledger(RunState):
         assert self.latest is not None
         return self.latest
 
+    @property
+    def served(self) -> Version | None:
+        """The version that gateways serve."""
+        return self.gate.promoted if self.gate else self.latest
+
+    @property
+    def pinned(self) -> set[int]:
+        """The versions whose checkpoints the gate may need to go back to."""
+        return {self.gate.promoted.number} if self.gate else set()
+
     def state(self) -> RunState:
         return copy.deepcopy(RunState(**{name: getattr(self, name) for name in RunState.__struct_fields__}))
 
@@ -88,6 +101,7 @@ class Ledger(RunState):
             case RunOpened():
                 if self.opened is None:
                     self.first_version = self.last_update = event.version.number
+                self._set_gate(event)
                 self.highest_bound = max(self.highest_bound, event.max_staleness)
                 self.opened, self.latest, self.ended, self.failed_updates = event, event.version, None, 0
             case Updated():
@@ -102,6 +116,13 @@ class Ledger(RunState):
             case RolledBack():
                 self.latest, self.last_rollback, self.idle_updates = event.version, event, 0
                 self.rollbacks += 1
+                self.live.roll_back(event.to, event.version.number)
+                if self.gate:  # whoever asks for a version wants the later ones to be measured against that one
+                    self.gate = GateState(event.version, None if event.request else self.gate.best, self.gate.last)
+            case Skipped():
+                self.live.count(event.live)
+            case Judged():
+                self._take_verdict(event)
             case RunSnapshot():
                 self.snapshot = event
             case RunEnded():
@@ -134,14 +155,35 @@ class Ledger(RunState):
                 "are untouched: `stream-rl export` gives a model to start a new run from."
             )
 
+    def _set_gate(self, opened: RunOpened) -> None:
+        """A new gate begins with the version that was being served. Other held-out tasks make the best score void."""
+        if not opened.gate or self.gate is None:
+            self.gate = GateState(opened.version) if opened.gate else None
+            return
+        if self.opened is not None and self.opened.gate != opened.gate:
+            self.gate.best = None
+        if self.gate.promoted.number == opened.version.number:  # it was published again
+            self.gate.promoted = opened.version
+
+    def _take_verdict(self, verdict: Judged) -> None:
+        if (gate := self.gate) is not None:
+            gate.last, gate.failures = verdict.version, 0 if verdict.promoted else gate.failures + 1
+            if verdict.promoted:
+                gate.promoted = self.version
+            if gate.best is None or verdict.score > gate.best.score:
+                gate.best = verdict
+
     def _count(self, update: Updated) -> None:
         totals, metrics = self.totals, update.metrics
         results = Counter[str](outcome.result for outcome in update.outcomes)
         reasons = Counter(outcome.reason for outcome in update.outcomes if outcome.result == "failed")
-        all_failed = bool(reasons) and reasons.total() == results.total()
+        live = [outcome.result for outcome in update.live.taken] if update.live else []
+        all_failed = bool(reasons) and reasons.total() == results.total() and not live
+        if update.live:
+            self.live.count(update.live)
         self.failed_updates = self.failed_updates + 1 if all_failed else 0
-        self.idle_updates = 0 if results["trained"] else self.idle_updates + (not all_failed)
-        if update.outcomes and self.only_failure != "":
+        self.idle_updates = 0 if results["trained"] or "trained" in live else self.idle_updates + (not all_failed)
+        if (update.outcomes or live) and self.only_failure != "":
             self.only_failure = update.outcomes[-1].reason if all_failed else ""
         self.recent = [*self.recent, metrics][-_RECENT_UPDATES:]
         self.figures |= {name: value for name, value in metrics.items() if isinstance(value, int | float)}

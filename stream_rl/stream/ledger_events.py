@@ -6,6 +6,7 @@ import msgspec
 from msgspec import field
 
 from stream_rl.stream.events import Codec, Event, Try
+from stream_rl.stream.live_accounts import LiveAccount, LiveState
 
 SNAPSHOT_KEY = b"snapshot"
 """Only a snapshot's record has a key, so it can be found without decoding the others."""
@@ -66,6 +67,9 @@ class RunOpened(Event, frozen=True):
     version: Version
     learner: str = ""
     """An id of its process."""
+    gate: str = ""
+    """A digest of the held-out tasks, if gateways may serve only the versions that are promoted."""
+    reward_window: float = 600.0
 
 
 class Updated(Event, frozen=True):
@@ -77,6 +81,7 @@ class Updated(Event, frozen=True):
     metrics: dict[str, Any]
     threads: int = 0
     """How many computed it. On CPU, the same number gives the same bits."""
+    live: LiveAccount | None = None
 
 
 class Validated(Event, frozen=True):
@@ -103,6 +108,33 @@ class RolledBack(_SinceSchema2, frozen=True):
     """The groups that were open. Their tasks were admitted again, as new groups."""
     request: str
     """The id of the `stream-rl rollback` that asked for it. It is empty if the learner decided."""
+
+
+class Skipped(_SinceSchema2, frozen=True):
+    """Live episodes have settled, and none of them is for an update."""
+
+    live: LiveAccount
+
+
+class Judged(_SinceSchema2, frozen=True):
+    """The gate's verdict on the newest version, which has just been validated."""
+
+    version: int
+    promoted: bool
+    score: float
+    needed: float
+    episodes: int
+    """How many the score is over."""
+
+
+class GateState(msgspec.Struct):
+    promoted: Version
+    """What the gateways serve."""
+    best: Judged | None = None
+    last: int = -1
+    """The last version that was judged."""
+    failures: int = 0
+    """How many versions in a row were not promoted."""
 
 
 class Totals(msgspec.Struct):
@@ -142,6 +174,8 @@ class RunState(msgspec.Struct, kw_only=True):
     figures: dict[str, float] = {}
     """The newest value of each metric. An update without a gradient has no entropy, for one."""
     totals: Totals = field(default_factory=Totals)
+    live: LiveState = field(default_factory=LiveState)
+    gate: GateState | None = None
 
 
 class DataSetProgress(msgspec.Struct, frozen=True):
@@ -187,9 +221,9 @@ class RunSnapshot(_SinceSchema2, frozen=True):
         return self.state.latest.number
 
 
-LedgerEvent = RunOpened | Updated | Validated | RolledBack | RunSnapshot | RunEnded
+LedgerEvent = RunOpened | Updated | Validated | RolledBack | Skipped | Judged | RunSnapshot | RunEnded
 LEDGER: Codec[LedgerEvent] = Codec(LedgerEvent)
-RowEvent = Updated | Validated | RolledBack
+RowEvent = Updated | Validated | RolledBack | Judged
 
 
 def metrics_row(event: RowEvent) -> dict[str, Any]:
@@ -198,4 +232,7 @@ def metrics_row(event: RowEvent) -> dict[str, Any]:
         return {"kind": "train", "update": event.version.number, **event.metrics}
     if isinstance(event, RolledBack):
         return {"kind": "rollback", "update": event.version.number, "to": event.to, "request": event.request}
+    if isinstance(event, Judged):
+        verdict = {"promoted": event.promoted, "score": event.score, "needed": event.needed}
+        return {"kind": "verdict", "update": event.version, **verdict}
     return {"kind": "val", "update": event.version, **event.metrics}

@@ -57,6 +57,8 @@ def starts_of(snapshot: RunSnapshot, topics: Topics) -> dict[str, dict[int, int]
         topics.weights: {0: snapshot.ledger_from},
         topics.tasks: feed.inbox_from,
         topics.dead_letters: feed.dead_letters_from,
+        topics.live: {0: snapshot.state.live.start.live},
+        topics.rewards: {0: snapshot.state.live.start.rewards},
         topics.ready: feed.ready_from,
         topics.steps: feed.steps_from,
     }

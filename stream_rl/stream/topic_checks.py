@@ -11,6 +11,7 @@ from stream_rl.config.schema import LOCAL_BROKERS
 from stream_rl.stream.topics import Topics
 
 logger = logging.getLogger(__name__)
+_BY_PRODUCERS_CLOCKS = "message.timestamp.type is CreateTime, so producers' clocks say what is late. Use LogAppendTime"
 _WITHOUT_HISTORY = (
     "The run goes on as long as its last snapshot and its waiting tasks are within that. What is older can no longer "
     "be replayed, inspected, audited or retried"
@@ -21,9 +22,12 @@ async def warn_of_weak_topics(log: Log, config: Config) -> None:
     if config.broker in LOCAL_BROKERS or not isinstance(log, KafkaLog):
         return
     topics, found = Topics(config.run.name), defaultdict(list)
-    for report in await log.describe_topics([topics.tasks, topics.ready, topics.steps, topics.weights]):
+    timed = [topics.live, topics.rewards]
+    for report in await log.describe_topics([topics.tasks, topics.ready, topics.steps, topics.weights, *timed]):
         for weakness in weaknesses(report):
             found[weakness].append(report.name)
+        if report.name in timed and report.settings.get("message.timestamp.type") == "CreateTime":
+            found[_BY_PRODUCERS_CLOCKS].append(report.name)
     for weakness, names in found.items():
         logger.warning("%s: %s.", ", ".join(names), weakness)
 

@@ -1,8 +1,6 @@
 """A run's topics: their names, their settings, and creating them."""
 
-import contextlib
-
-from stream_rl.broker.log import MAX_RECORD_BYTES, Log, TopicSpec
+from stream_rl.broker.log import MAX_RECORD_BYTES, Log, TopicSpec, next_records
 from stream_rl.config import Config
 from stream_rl.config.schema import LOCAL_BROKERS
 from stream_rl.errors import InputError, StreamRLError
@@ -13,6 +11,7 @@ _SETTINGS = {
     "retention.bytes": "-1",
     "max.message.bytes": str(MAX_RECORD_BYTES),
 }
+_BY_THE_BROKERS_CLOCK = _SETTINGS | {"message.timestamp.type": "LogAppendTime"}
 
 
 class Topics:
@@ -21,6 +20,8 @@ class Topics:
         self.ready = f"{run_name}.tasks.ready"
         self.steps = f"{run_name}.steps"
         self.weights = f"{run_name}.weights"
+        self.live = f"{run_name}.live"
+        self.rewards = f"{run_name}.rewards"
         self.stats = f"{run_name}.stats"
         self.dead_letters = f"{run_name}.dead-letters"
         self.worker_group = f"{run_name}.workers"
@@ -32,7 +33,8 @@ class Topics:
         # One inbox partition keeps tasks in the order they were published. More work too.
         counts = {self.tasks: 1, self.ready: partitions, self.steps: partitions}
         names = [self.tasks, self.ready, self.steps, self.weights, self.stats, self.dead_letters]
-        return [TopicSpec(name, counts.get(name, 1), _SETTINGS) for name in names]
+        timed = [TopicSpec(name, 1, _BY_THE_BROKERS_CLOCK) for name in (self.live, self.rewards)]
+        return [TopicSpec(name, counts.get(name, 1), _SETTINGS) for name in names] + timed
 
 
 def segment_settings(config: Config) -> dict[str, str]:
@@ -54,6 +56,11 @@ async def ensure_topics(log: Log, config: Config) -> dict[str, int]:
         counts = await log.partition_counts()
     if counts[topics.weights] != 1:
         raise InputError(f"{topics.weights} has {counts[topics.weights]} partitions. The ledger needs exactly 1.")
+    for name in (topics.live, topics.rewards):
+        if counts[name] != 1:
+            raise InputError(
+                f"{name} has {counts[name]} partitions. Its records need one order, so it needs exactly 1."
+            )
     if counts[topics.steps] != counts[topics.ready]:
         raise InputError(f"{topics.steps} and {topics.ready} must have the same number of partitions.")
     return {spec.name: counts[spec.name] for spec in specs}
@@ -73,5 +80,5 @@ async def _refuse_if_deleted(log: Log, topics: Topics, counts: dict[str, int]) -
 
 
 async def _has_records(log: Log, topic: str) -> bool:
-    async with log.reader(topic, skip_deleted=True) as reader, contextlib.aclosing(reader.drain()) as chunks:
-        return await anext(chunks, None) is not None
+    async with log.reader(topic, skip_deleted=True) as reader:
+        return bool(await next_records(reader))

@@ -51,6 +51,10 @@ async def serving(config: TelemetryConfig, service: Observed) -> AsyncIterator[N
         await runner.cleanup()
 
 
+def health_of(service: Observed) -> web.Response:
+    return web.Response(text=f"{service.problem or 'ok'}\n", status=503 if service.problem else 200)
+
+
 def lag_metric(records: dict[str, int]) -> Metric:
     """The learner and the monitor each report it for the topics that they know about."""
     family = GaugeMetricFamily("stream_rl_lag_records", "Records that wait to be dealt with.", labels=["topic"])
@@ -97,5 +101,4 @@ class _Routes:
         return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     async def _health(self, request: web.Request) -> web.Response:
-        problem = self._service.problem
-        return web.Response(text=f"{problem or 'ok'}\n", status=503 if problem else 200)
+        return health_of(self._service)

@@ -22,10 +22,12 @@ def tracking(config: Config, run_id: str) -> Iterator[Callable[[Mapping[str, Any
     trackers: list[Any] = []
 
     def track(row: Mapping[str, Any]) -> None:
-        nested = {f"{key}/{name}": n for key in ("end_reasons", "metrics") for name, n in row.get(key, {}).items()}
+        nested = {
+            f"{key}/{name}": n for key in ("end_reasons", "metrics", "live") for name, n in row.get(key, {}).items()
+        }
         figures = {**row, **nested}
         values = {
-            f"{row['kind']}/{name}": value
+            f"{row['kind']}/{name}": int(value) if isinstance(value, bool) else value
             for name, value in figures.items()
             if name != "update" and isinstance(value, int | float)
         }

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from stream_rl.algorithms.losses import LOSSES, Loss, LossInput, LossOutput, reference_kl, value_loss
+from stream_rl.algorithms.losses import LOSSES, Loss, LossInput, LossOutput, has_drifted, reference_kl, value_loss
 from stream_rl.config.learning import AlgorithmConfig
 from stream_rl.config.references import resolve
 from stream_rl.errors import InputError, describe
@@ -31,11 +31,15 @@ def row_loss(output: PolicyOutput, row: Row, algorithm: AlgorithmConfig) -> Loss
     untruncated = (start - sampler).exp()
     weights = untruncated.clamp(max=algorithm.max_importance_weight)
     sequences = torch.repeat_interleave(torch.tensor([len(sample.trained) for sample in row.samples])).to(start.device)
-    loss, own = _policy_term(
-        LossInput(output.logprobs, start, sampler, weights, given("advantages"), sequences), algorithm
-    )
+    advantages, drift = given("advantages"), {}
+    if algorithm.max_drift is not None and any(is_live := [sample.is_live for sample in row.samples]):
+        masked = has_drifted(start, sampler, advantages, sequences, algorithm.max_drift)
+        masked &= torch.tensor(is_live, device=start.device)[sequences]
+        advantages, drift = advantages.masked_fill(masked, 0.0), {"drifted_share": masked}
+    loss, own = _policy_term(LossInput(output.logprobs, start, sampler, weights, advantages, sequences), algorithm)
     statistics = {
         **own,
+        **drift,
         "entropy": output.entropy,
         "importance_weight": weights,
         "importance_weight_squared": weights.square(),

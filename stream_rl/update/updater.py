@@ -84,11 +84,17 @@ class Updater:
         return self._policy.evaluate(row, 1.0).logprobs.tolist()
 
     def update(
-        self, groups: Sequence[Sequence[Episode]], temperature: float, hyper: Hyperparameters, number: int
+        self,
+        groups: Sequence[Sequence[Episode]],
+        temperature: float,
+        hyper: Hyperparameters,
+        number: int,
+        live: int = 0,
     ) -> UpdateResult:
-        self._ranks.announce(Call("update", (groups, temperature, hyper, number)))
+        """The last `live` groups each hold one live episode, or none."""
+        self._ranks.announce(Call("update", (groups, temperature, hyper, number, live)))
         algorithm, train = hyper.algorithm, hyper.train
-        by_group, has_signal = self._credit(groups, temperature, algorithm)
+        by_group, has_signal = self._credit(groups, len(groups) - live, temperature, algorithm)
         useful = [samples for samples, signal in zip(by_group, has_signal, strict=True) if signal]
         count = min(train.minibatches, len(useful))
         minibatches = [[sample for samples in useful[i::count] for sample in samples] for i in range(count)]
@@ -123,16 +129,22 @@ class Updater:
         return UpdateResult(has_signal, bool(norms), figures, torch.get_num_threads())
 
     def _credit(
-        self, groups: Sequence[Sequence[Episode]], temperature: float, algorithm: AlgorithmConfig
+        self, groups: Sequence[Sequence[Episode]], tasks: int, temperature: float, algorithm: AlgorithmConfig
     ) -> tuple[list[list[Sample]], list[bool]]:
         """Each group's samples with their advantages, and whether it has any."""
-        nested = [[samples_of(episode) for episode in episodes] for episodes in groups]
+        nested = [
+            [samples_of(episode, is_live=n >= tasks) for episode in episodes] for n, episodes in enumerate(groups)
+        ]
         by_group = [[sample for episode in group for sample in episode] for group in nested]
         if algorithm.name == "ppo":
             self._evaluate(self._policy, "start", [sample for samples in by_group for sample in samples], temperature)
             return by_group, credit.credit_from_critic(nested, algorithm)
         rewards = [[episode.ending.reward for episode in episodes] for episodes in groups]
-        return by_group, [credit.credit_from_group(*pair, algorithm) for pair in zip(nested, rewards, strict=True)]
+        has_signal = [credit.credit_from_group(nested[n], rewards[n], algorithm) for n in range(tasks)]
+        # Live episodes have a prompt each, so they are compared with each other.
+        pooled = [episode for group in nested[tasks:] for episode in group]
+        differ = credit.credit_from_group(pooled, [reward for own in rewards[tasks:] for reward in own], algorithm)
+        return by_group, has_signal + [differ and bool(group) for group in nested[tasks:]]
 
     @functools.cached_property
     def _reference(self) -> Parallel:

@@ -40,9 +40,9 @@ class Publisher:
             self._last = snapshot, files
         return files
 
-    def prune(self, version: int, keep: WeightFiles | None) -> None:
+    def prune(self, version: int, *keep: WeightFiles | None) -> None:
         """Delete this run's other folders up to a committed version. Later ones may be another learner's."""
-        kept = {keep.folder, *(part.folder for part in keep.deltas)} if keep else set()
+        kept = {name for one in keep if one for name in (one.folder, *(part.folder for part in one.deltas))}
         for folder in self._store.folders():
             match = re.fullmatch(rf"{self._run}-(\d+)-\w+", folder)
             if match and int(match[1]) <= version and folder not in kept:

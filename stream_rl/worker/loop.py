@@ -6,43 +6,38 @@ dispatcher.py decides which groups run, and attempt.py plays one.
 
 import asyncio
 import contextlib
-import functools
 import logging
 import os
 import socket
-from collections.abc import Iterator
 from typing import Any
 
 from stream_rl.broker.batching import BatchingWriter
 from stream_rl.broker.log import Log, Writer
 from stream_rl.chat_api.programs import runner_for
-from stream_rl.concurrency import CallThread, in_thread, run_beside
+from stream_rl.concurrency import in_thread, run_beside
 from stream_rl.config import Config
 from stream_rl.config.checks import require_trainable
 from stream_rl.cpu.allocator import return_freed_memory
 from stream_rl.errors import StreamRLError
 from stream_rl.inference.base import SamplerError
+from stream_rl.inference.swapper import BadLoads, Fetch, cached_weights
 from stream_rl.retrying import Reminder
 from stream_rl.rollout.dialogue import TokenPolicy
 from stream_rl.rollout.episode import Runner
-from stream_rl.run_folder import RunFolder
 from stream_rl.stream.connection import through_outages, watch_topics
 from stream_rl.stream.events import AttemptReleased
 from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.topics import Topics, ensure_topics
 from stream_rl.telemetry.server import serving
-from stream_rl.weights.cache import WeightCache, own_folder
-from stream_rl.weights.probe import ProbeError
-from stream_rl.weights.store import BadWeightsError, StoreError, WeightStore
+from stream_rl.weights.store import BadWeightsError, StoreError
 from stream_rl.worker.attempt import Rollout
 from stream_rl.worker.dispatcher import Dispatcher
 from stream_rl.worker.health import Health
 from stream_rl.worker.metrics import WORKER
 from stream_rl.worker.partition import message
-from stream_rl.worker.watcher import Fetch, WeightWatcher
+from stream_rl.worker.watcher import WeightWatcher
 
 _RETRY_DELAY = 2.0
-_MAX_BAD_LOADS = 5
 logger = logging.getLogger(__name__)
 
 
@@ -61,13 +56,6 @@ async def run_worker(config: Config, log: Log) -> None:
             await policy.sampler.close()
 
 
-@contextlib.contextmanager
-def cached_weights(config: Config) -> Iterator[Fetch]:
-    folder = RunFolder(config)
-    with own_folder(folder.weight_cache) as own, contextlib.closing(CallThread()) as thread:
-        yield functools.partial(thread.call, WeightCache(WeightStore(folder.weights), own / "weights").fetch)
-
-
 class Worker:
     def __init__(self, config: Config, log: Log, runner: Runner[Any], policy: TokenPolicy, fetch: Fetch) -> None:
         self._config = config
@@ -79,7 +67,7 @@ class Worker:
         self._ledger = Ledger(self._topics.weights, history=False)
         self._name = f"{socket.gethostname()}:{os.getpid()}"
         self._unsent: list[tuple[int, AttemptReleased]] = []
-        self._bad_loads = 0
+        self._bad_loads = BadLoads("worker", policy.sampler)
         self._health = Health(config.train.groups_per_update)
         self._warn = Reminder(logger, "This worker takes no tasks until it can sample again: %s.")
 
@@ -106,7 +94,7 @@ class Worker:
                 try:
                     await watcher.refresh(timeout=1.0)
                     if watcher.serving is not None:
-                        self._bad_loads = 0
+                        self._bad_loads.in_a_row = 0
                         await self._work(watcher, writer)
                 except (BadWeightsError, SamplerError, StoreError) as error:
                     watcher.forget()
@@ -123,17 +111,8 @@ class Worker:
             await run_beside(watcher.follow(groups.serve), groups.run())
 
     async def _sit_out(self, error: StreamRLError) -> None:
-        """A sampler or a store may come back, and a learner that starts publishes its version again, in its own dtype.
-
-        So all that is waited for. A sampler that has the right files and still fails the probe needs a person.
-        """
         WORKER.sits_out(str(error), bad_weights=isinstance(error, BadWeightsError))
-        self._bad_loads += isinstance(error, ProbeError) and error.dtype == self._policy.sampler.dtype
-        if self._bad_loads >= _MAX_BAD_LOADS:
-            raise StreamRLError(
-                f"This worker cannot serve the run's weights: {error}. "
-                "Check that model.name and model.lora match the learner's."
-            )
+        self._bad_loads.note(error)
         hint = ". Check that model.dtype and weights.store match the learner's" * isinstance(error, BadWeightsError)
         self._warn(f"{error}{hint}")
         await asyncio.sleep(_RETRY_DELAY)

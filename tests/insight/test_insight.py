@@ -150,7 +150,7 @@ async def test_a_rewritten_history_is_marked():
 async def test_filters(make_config, wanted, groups):
     topics = await write_run(make_config(), log := MemoryLog())
     async with EpisodeReader.open(log, topics) as episodes:
-        assert [logged.group.id[:2] async for logged in episodes.past() if wanted(logged)] == groups.split()
+        assert [logged.group.id[:2] async for logged in episodes.past() if logged.matches(wanted)] == groups.split()
 
 
 async def test_the_report_is_self_contained_and_keeps_markup_as_text(make_config):

@@ -19,6 +19,12 @@ def trained(weights, groups):
     return zlib.crc32(repr(groups).encode(), weights)
 
 
+def described(assembled):
+    if assembled.is_live:
+        return assembled.group.task_id, [(len(e.steps), e.ending.reward) for _, e in assembled.graded]
+    return assembled.group.task_id, [of for of, _ in assembled.graded]
+
+
 def has_signal(task_id):
     return zlib.crc32(task_id.encode()) % 3 > 0
 
@@ -66,7 +72,7 @@ class Backend:
         await asyncio.sleep(0.05)
         signals = [bool(group.graded) and has_signal(group.group.task_id) for group in batch]
         if any(signals):
-            self.weights = trained(self.weights, [(g.group.task_id, [of for of, _ in g.graded]) for g in batch])
+            self.weights = trained(self.weights, [described(group) for group in batch])
         return UpdateResult(signals, any(signals), {"refused_steps": 0})
 
     async def draft(self, number):
@@ -78,9 +84,9 @@ class Backend:
         self.disk.files[int(draft.probe.logprobs[0])] = draft.number
         return draft
 
-    async def prune(self, committed):
-        kept = committed.files and int(committed.files.folder)
-        self.disk.files = {files: at for files, at in self.disk.files.items() if at > committed.number or files == kept}
+    async def prune(self, committed, served):
+        kept = {int(version.files.folder) for version in (committed, served) if version.files}
+        self.disk.files = {files: at for files, at in self.disk.files.items() if at > committed.number or files in kept}
 
     async def checkpoint(self, number):
         await self.connection.cross()
@@ -161,4 +167,4 @@ class Runner:
                 return Ending(EndReason.ENV_ERROR, error="it broke"), None
             messages += [turn.text, "\0", str(self.rng.randrange(3)) if task["kind"] == "random" else "!"]
             await on_step(msgspec.structs.replace(turn.tokens, reward=1.0))
-        return Ending(EndReason.DONE, 1.0), None
+        return Ending(EndReason.DONE, 1.0, correct=dialogue.policy.sampler.weights % 2 == 0), None

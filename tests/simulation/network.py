@@ -108,6 +108,10 @@ class Reader:
         self.fetched = fetched[count:]
         return fetched[:count]
 
+    def seek(self, partition, offset):
+        self.fetched = []
+        self.inner.seek(partition, offset)
+
     async def drain(self):
         self.fetched += [record async for records in self.inner.drain() for record in records]
         while self.fetched:

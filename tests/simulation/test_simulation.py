@@ -9,16 +9,25 @@ from stream_rl.broker.ordered import OrderedWriter
 from stream_rl.learner import keeper
 from stream_rl.learner.batcher import Batcher
 from stream_rl.learner.feed import Feed
+from stream_rl.learner.live.feed import LiveFeed
+from stream_rl.learner.live.merge import Merge
+from stream_rl.learner.live.settled import Stretch
 from stream_rl.learner.recovery import Recovery
 from stream_rl.stream.inbox import Inbox
+from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.snapshots import trim
 from stream_rl.worker.claims import Claim
 from stream_rl.worker.partition import Partition
-from tests.simulation.world import FAULTS, UPDATES, simulate
+from tests.simulation.world import FAULTS, LIVE_CASES, UPDATES, simulate
 
 
 def test_the_promises_hold_through_every_kind_of_fault():
-    assert {fault for seed in range(150) for fault in simulate(seed).struck} == {*FAULTS, "trimming"}
+    assert {fault for seed in range(150) for fault in simulate(seed).struck} == {
+        *FAULTS,
+        *LIVE_CASES,
+        "trimming",
+        "gate rollback",
+    }
 
 
 def test_weights_that_are_lost_during_a_validation_are_published_again(monkeypatch):
@@ -80,6 +89,16 @@ def never_waiting(self, version, now, *, no_more_tasks, take=Batcher.take):
     return take(self, -99, now, no_more_tasks=no_more_tasks) and self._taken.setdefault(version, self._taken.pop(-99))
 
 
+def from_the_start(self, config, log, ledger, init=LiveFeed.__init__):
+    init(self, config, log, ledger)
+    self._join._accounted_until = 0
+
+
+def keeping_no_count(self, later, extend=Stretch.extend):
+    later.skipped.clear()
+    extend(self, later)
+
+
 BUGS = {
     "committing past an unfinished group": (Claim, "commit_point", property(lambda self: self._next), "did not end"),
     "no fencing": (
@@ -93,6 +112,10 @@ BUGS = {
     "taking the quickest groups": (Batcher, "take", never_waiting, "older than|no outcome|did not end"),
     "trimming past the checkpoint": (keeper, "trim", lambda log, topics, _: trim(log, topics, 99), "no longer holds"),
     "a rollback that drops the open tasks": (Feed, "readmissions", lambda *_: [], "have no outcome"),
+    "a join that forgets its place": (LiveFeed, "__init__", from_the_start, "accounted for twice"),
+    "a join that loses rewards": (Merge, "_read_on", nothing, "reward was lost"),
+    "a queue that drops what it skips": (Stretch, "extend", keeping_no_count, "live episodes have no outcome"),
+    "a gateway that takes the newest version": (Ledger, "served", property(lambda self: self.latest), "not promoted"),
     "a thawed worker trusting its memory": (Partition, "catch_up", nothing, "sampled again"),
 }
 

@@ -7,8 +7,9 @@ from collections import Counter
 
 import msgspec
 
-from stream_rl.broker.log import FencedError
+from stream_rl.broker.log import FencedError, Message
 from stream_rl.broker.memory import MemoryLog
+from stream_rl.concurrency import run_all, run_beside
 from stream_rl.config import Config
 from stream_rl.data.sources import RunData
 from stream_rl.errors import StreamRLError
@@ -22,6 +23,7 @@ from stream_rl.worker.loop import Worker
 from tests.simulation import doubles
 from tests.simulation.clock import VirtualLoop
 from tests.simulation.network import SESSION_TIMEOUT, Connection
+from tests.simulation.traffic import WINDOW, Gateway, Users
 
 FAULTS = [
     "kill",
@@ -34,6 +36,7 @@ FAULTS = [
     "rollback",
     "lost weights",
 ]
+LIVE_CASES = ["unrated", "expired", "abandoned", "rewards_late", "rewards_unmatched"]
 MOST_FAULTS = 12
 DEADLINE = 300
 UPDATES = 7
@@ -95,12 +98,18 @@ class World:
                 "val_every": 3,
             },
         }
+        self.users = Users(self) if seed % 2 else None
+        if self.users:
+            settings["serve"] = {"reward_window": WINDOW, "episodes_per_update": 2, "max_age": rng.choice([2, 32])}
+            settings["serve"] |= {"port": rng.choice([None, 8000]), "unrated": rng.choice(["skip", 0.0])}
+            settings["train"] |= {"batch_timeout": 1, "updates": None}
         self.config = msgspec.convert(settings, Config)
         self.topics, self.log, self.disk = Topics(self.config.run.name), MemoryLog(), doubles.Disk()
         self.whole_log = MemoryLog()  # a copy from which nothing is deleted
         kinds = ["replayable", "replayable", "not replayable", "random", "flaky", "slow"]
         tasks = [msgspec.json.encode({"steps": rng.randint(1, 3), "kind": rng.choice(kinds)}) for _ in range(5)]
-        self.data = RunData(tasks, tasks[: rng.randint(0, 1)])
+        self.data = RunData([] if self.users else tasks, tasks[: rng.randint(0, 1)])
+        self.tasks = tasks[: rng.choice([0, 1, 5])]
         self.rates = {fault: rng.choice([0, 0.003, 0.015]) for fault in FAULTS}
         self.struck, self.processes, self.timers = Counter(), [], []
 
@@ -142,6 +151,30 @@ class World:
         policy = TokenPolicy(doubles.Sampler(self.rng), doubles.Chat(), Limits(100, 100))
         await Worker(self.config, log, doubles.Runner(self.rng), policy, self.disk.fetch).run()
 
+    async def gateway(self, log):
+        await Gateway(self, log).run()
+
+    async def serve(self):
+        """An endless run is over once its users have left, and all that they did has an outcome."""
+
+        async def publish():
+            for task in self.tasks:
+                await asyncio.sleep(self.rng.choice([0, 1]))
+                self.log._append(message := Message(self.topics.tasks, task))
+                await self.archive([message])
+
+        self.start("gateway"), self.start("gateway")
+        await run_all([self.users.run(), publish()])
+        while True:
+            await asyncio.sleep(3)
+            report = await audit(self.whole_log, self.topics)
+            assert not report.breaches, report.breaches
+            if not report.pending and not report.live.open:
+                break
+        for process in self.processes:
+            process.kill()
+        self.processes.clear()
+
     async def run(self):
         for log in (self.log, self.whole_log):
             await ensure_topics(log, self.config)
@@ -149,7 +182,7 @@ class World:
             self.start(role)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(DEADLINE):
-                await self.supervise()
+                await (run_beside(self.serve(), self.supervise()) if self.users else self.supervise())
         assert not self.processes, "the run did not end"
         await self.check()
         self.struck, self.seconds = +self.struck, asyncio.get_running_loop().time()
@@ -173,22 +206,32 @@ class World:
         counts = ("published", "trained", "no_signal", "failed", "pending", "version", "rollbacks", "failure_reasons")
         assert [getattr(trimmed, name) for name in counts] == [getattr(report, name) for name in counts]
         assert set(report.failure_reasons) <= {"it broke", "3 workers died while running it"}, report.failure_reasons
+        live = [(*msgspec.structs.astuple(one.live)[:10],) for one in (trimmed, report)]
+        assert live[0] == live[1], live
         self.struck["trimming"] = bool(trimmed.checked_from)
 
-        weights, validated, updated = [0], [], []
+        weights, validated, updated, accounts = [0], [], [], []
         async for _, event in read_events(self.whole_log, self.topics.weights, ledger_events.LEDGER):
+            accounts += filter(None, [getattr(event, "live", None)])
             if isinstance(event, ledger_events.Validated):
                 validated.append(event.version)
             elif isinstance(event, ledger_events.RolledBack):
-                assert event.request, "the log no longer holds what a restart needed"
+                self.struck["gate rollback"] += not event.request
+                assert event.request or (self.users and self.data.val), "the log no longer holds what a restart needed"
                 weights.append(weights[event.to])
             elif isinstance(event, ledger_events.Updated):
                 updated.append(event.version.number)
-                has_gradient = any(outcome.result == "trained" for outcome in event.outcomes)
+                taken = event.live.taken if event.live else []
+                has_gradient = any(outcome.result == "trained" for outcome in [*event.outcomes, *taken])
                 groups = [(outcome.task_id, outcome.tries) for outcome in event.outcomes]
+                groups += [(one.episode, await self.users.described(one)) for one in taken]
                 weights.append(doubles.trained(weights[-1], groups) if has_gradient else weights[-1])
             if isinstance(event, ledger_events.Updated | ledger_events.RolledBack | ledger_events.RunOpened):
                 assert event.version.probe.logprobs == weights[-1:], "the weights are not those of the ledger's batches"
+        if self.users:
+            self.struck |= Counter({name: bool(getattr(report.live, name)) for name in LIVE_CASES})
+            await self.users.check(accounts)
+            return
         assert self.disk.checkpoints[report.version] == weights[-1], "the final weights are not the published ones"
         assert report.trained + report.no_signal + report.failed == 2 * len(updated)
         if report.rollbacks:  # one may cut a validation short, or come after the last update

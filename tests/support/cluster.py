@@ -8,13 +8,14 @@ from stream_rl.broker.log import Message, read_all
 from stream_rl.broker.memory import MemoryLog
 from stream_rl.chat_api.programs import runner_for
 from stream_rl.concurrency import cancel_all, run_all
+from stream_rl.inference.swapper import cached_weights
 from stream_rl.insight.audit import audit
 from stream_rl.learner.loop import run_learner
 from stream_rl.rollout.dialogue import TokenPolicy
 from stream_rl.stream.events import STEPS
 from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.topics import Topics, ensure_topics
-from stream_rl.worker.loop import Worker, cached_weights
+from stream_rl.worker.loop import Worker
 
 
 class Cluster:

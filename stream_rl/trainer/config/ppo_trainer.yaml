@@ -85,6 +85,7 @@ algorithm:
   clip: 0.2
   clip_high: null
   max_importance_weight: 2.0
+  max_drift: 0.05
   kl_coef: 0.0
   entropy_coef: 0.0
   gamma: 1.0
@@ -107,6 +108,15 @@ train:
   checkpoint_every: 10
   val_every: 10
   patience: 50
+serve:
+  port: null
+  host: 127.0.0.1
+  max_queue: 512
+  episodes_per_update: 32
+  reward_window: 600.0
+  unrated: skip
+  max_age: 32
+  max_drop: 0.05
 learner:
   max_tokens_per_row: 4096
   activation_checkpointing: null

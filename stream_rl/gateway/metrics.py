@@ -1,0 +1,33 @@
+"""A gateway's metrics. No label holds anything that a client wrote."""
+
+from collections.abc import Iterator
+
+from prometheus_client import Counter, Gauge, Histogram, Metric, Summary
+
+_SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 300)
+
+
+class GatewayMetrics:
+    def __init__(self) -> None:
+        self.problem = "it serves no version yet"
+        self.requests = Counter(
+            "stream_rl_requests", "Requests that were answered.", ["route", "status"], registry=None
+        )
+        self.latency = Histogram(
+            "stream_rl_request_seconds", "From a chat request to its last byte.", buckets=_SECONDS, registry=None
+        )
+        self.queued = Gauge("stream_rl_queued_replies", "Replies that are sampled or wait for that.", registry=None)
+        self.unlogged = Counter("stream_rl_unlogged_replies", "Replies that the broker did not take.", registry=None)
+        self.version = Gauge("stream_rl_served_version", "The version that answers.", registry=None)
+        self.bad_loads = Counter(
+            "stream_rl_weight_failures", "Loads that failed their checksum or their probe.", registry=None
+        )
+        self.transfers = Summary(
+            "stream_rl_weight_transfer_seconds", "Time to fetch, load and probe a version.", registry=None
+        )
+
+    def collect(self) -> Iterator[Metric]:
+        meters = self.requests, self.latency, self.queued, self.unlogged, self.version, self.bad_loads, self.transfers
+        for family in (family for meter in meters for family in meter.collect()):
+            family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
+            yield family

@@ -1,0 +1,90 @@
+"""A gateway's routes and who may use them: the chat API, `POST /v1/rewards`, and `/health` for a load balancer."""
+
+import hmac
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+import msgspec
+from aiohttp import web
+
+from stream_rl.chat_api.answer import Answer
+from stream_rl.chat_api.calls import ApiError, Call
+from stream_rl.chat_api.server import CHAT_PATHS, ChatRoutes, json_response, keys_in
+from stream_rl.config.keys import API_KEY, REWARD_KEY, Keys
+from stream_rl.gateway.metrics import GatewayMetrics
+from stream_rl.gateway.recorder import Recorder
+from stream_rl.gateway.traffic import Traffic
+from stream_rl.stream.live_events import LONGEST_ID, decode_reward
+from stream_rl.stream.topics import Topics
+from stream_rl.telemetry.server import health_of
+
+
+@dataclass
+class _Visit:
+    """One request. Its conversation depends on its body, which says whether it may be logged."""
+
+    traffic: Traffic
+    episode: str
+    refusal: str = ""
+
+    def answer(self, call: Call, body: bytes, *, is_retry: bool) -> Answer:
+        return self.traffic.answer(self.episode, call, body, is_retry=is_retry)
+
+
+class GatewayRoutes:
+    def __init__(
+        self, keys: Keys, topics: Topics, traffic: Traffic, recorder: Recorder, metrics: GatewayMetrics
+    ) -> None:
+        self._keys = keys
+        self._topics = topics
+        self._traffic = traffic
+        self._recorder = recorder
+        self._metrics = metrics
+        self.app = ChatRoutes(self._visit).app
+        self.app.add_routes([web.post("/v1/rewards", self._reward), web.get("/health", self._health)])
+        self.app.middlewares.insert(0, self._measured)
+
+    def _visit(self, request: web.Request) -> _Visit:
+        _require(self._keys.chat, API_KEY, request)
+        episode = request.headers.get("X-Episode-Id", "").strip()
+        if len(episode) > LONGEST_ID or not episode.isprintable():
+            raise ApiError(400, f"X-Episode-Id must be printable text of at most {LONGEST_ID} characters.")
+        return _Visit(self._traffic, episode)
+
+    async def _reward(self, request: web.Request) -> web.Response:
+        """Without a key of its own, it takes that of the chat routes."""
+        _require(self._keys.rewards or self._keys.chat, REWARD_KEY if self._keys.rewards else API_KEY, request)
+        try:
+            reward = decode_reward(await request.read())
+        except ValueError as error:
+            raise ApiError(400, f"The request's body was refused, because {error}.") from None
+        if not await self._recorder.write(self._topics.rewards, encoded := msgspec.json.encode(reward)):
+            raise ApiError(503, "The broker is away. Send the reward again, with an id so that it counts once.")
+        return json_response(msgspec.json.decode(encoded))
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return health_of(self._metrics)
+
+    @web.middleware
+    async def _measured(
+        self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+    ) -> web.StreamResponse:
+        began, response = time.monotonic(), await handler(request)
+        if request.path in (*CHAT_PATHS, "/v1/rewards"):
+            self._metrics.requests.labels(request.path, response.status).inc()
+        if request.path in CHAT_PATHS and response.status == 200:
+            self._metrics.latency.observe(time.monotonic() - began)
+        return response
+
+
+def _require(key: str, variable: str, request: web.Request) -> None:
+    if not key:
+        if "Origin" in request.headers:  # any page that a browser on this machine shows can reach loopback
+            raise ApiError(403, f"A web page may call this gateway only once {variable} is set.")
+        return
+    given = (one.encode(errors="surrogateescape") for one in keys_in(request))
+    if not any(hmac.compare_digest(one, key.encode(errors="surrogateescape")) for one in given):
+        raise ApiError(
+            401, f"The key is missing or wrong. This route takes the gateway's {variable}.", code="invalid_api_key"
+        )

@@ -1,0 +1,152 @@
+"""Finds each call its conversation, and has its replies logged.
+
+What a gateway remembers of a conversation only saves tokens, so it forgets freely. For the same reason every limit is
+one of a single call: any gateway would apply it alike.
+"""
+
+import asyncio
+import secrets
+from collections import OrderedDict
+from dataclasses import dataclass
+from dataclasses import replace as replaced
+from typing import Annotated, NamedTuple, NoReturn
+
+import msgspec
+from msgspec import Meta
+
+from stream_rl.chat_api.answer import Answer
+from stream_rl.chat_api.calls import ApiError, Call, decoded, unsupported
+from stream_rl.chat_api.conversation import Conversation
+from stream_rl.config import Config
+from stream_rl.episodes import Sampling
+from stream_rl.gateway.metrics import GatewayMetrics
+from stream_rl.gateway.model import ServedModel
+from stream_rl.gateway.recorder import Recorder
+from stream_rl.gateway.thread import Thread
+from stream_rl.rollout.dialogue import TokenDialogue, TokenPolicy, Turn
+from stream_rl.rollout.transcript import Prompt
+from stream_rl.stream.live_events import MOST_STEPS
+from stream_rl.stream.topics import Topics
+
+_REMEMBERED = 2048
+_GREEDY_BELOW = 1e-3
+
+
+class _OwnSettings(msgspec.Struct):
+    """Those of a call that is not trained on."""
+
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    seed: int | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+
+
+class _LiveDialogue(TokenDialogue):
+    """Here `max_prompt_length` stands for the whole context, and `max_response_length` for one reply."""
+
+    def room_after(self, prompt: Prompt) -> int:
+        limits = self.policy.limits
+        context = min(limits.max_prompt_length, self.policy.sampler.max_length)
+        return min(limits.max_response_length, context - len(prompt.tokens))
+
+
+class _Arrival(NamedTuple):
+    time: float
+    episode: str
+
+
+@dataclass
+class _Memory:
+    conversation: Conversation
+    thread: Thread
+    used_at: float = 0.0
+
+
+class Traffic:
+    def __init__(
+        self, config: Config, policy: TokenPolicy, model: ServedModel, recorder: Recorder, metrics: GatewayMetrics
+    ) -> None:
+        self._config = config
+        context = config.rollout.max_prompt_length + config.rollout.max_response_length
+        self._policy = replaced(policy, limits=policy.limits._replace(max_prompt_length=context))
+        self._model = model
+        self._recorder = recorder
+        self._metrics = metrics
+        self._now = asyncio.get_running_loop().time
+        self._memories: OrderedDict[str, _Memory] = OrderedDict()
+        self._under_way: dict[Answer, _Arrival] = {}
+        self._queued = 0
+
+    def answer(self, episode: str, call: Call, body: bytes, *, is_retry: bool) -> Answer:
+        """`episode` is empty for a call that is an episode of its own."""
+        if self._metrics.problem:
+            raise ApiError(503, "The model is being loaded. Try again.")
+        if self._queued and self._queued + call.choices > (most := self._config.serve.max_queue):
+            raise ApiError(
+                429, f"This gateway holds {most} replies at most (serve.max_queue).", code="rate_limit_exceeded"
+            )
+        arrived = self._now()
+        conversation = self._logged(episode) if call.may_be_logged else self._unlogged(decoded(body, _OwnSettings))
+        answer = conversation.answer(call, body, is_retry=is_retry)
+        if answer not in self._under_way and not answer.task.done():  # else it is that of a call which was repeated
+            answer.receipt = answer.receipt._replace(version=self._model.version)
+            is_hopeless = call.stream and not self._recorder.connected.is_set()  # a stream must say so in advance
+            answer.headers["X-Logged"] = "true" if call.may_be_logged and not is_hopeless else "false"
+            self._under_way[answer] = _Arrival(arrived, episode if call.may_be_logged else "")
+            self._count(call.choices)
+            answer.task.add_done_callback(lambda _: self._done(answer, call))
+        return answer
+
+    async def keep_episodes_open(self) -> NoReturn:
+        """Those with a call under way."""
+        while True:
+            await asyncio.sleep(max(0.05, self._config.serve.reward_window / 4))
+            await self._recorder.keep_open({arrival.episode for arrival in self._under_way.values()} - {""})
+
+    def _logged(self, episode: str) -> Conversation:
+        memories, now, window = self._memories, self._now(), self._config.serve.reward_window
+        while memories and (len(memories) > _REMEMBERED or now - next(iter(memories.values())).used_at > window):
+            memories.popitem(last=False)
+        memory = memories.pop(episode, None)
+        if memory is None or memory.thread.steps >= MOST_STEPS:
+            thread = Thread(self._recorder, Topics(self._config.run.name).live, window)
+            memory = _Memory(
+                self._conversation(Sampling(self._config.rollout.temperature), None, episode, thread), thread
+            )
+        if episode:
+            memory.used_at, memories[episode] = now, memory
+        return memory.conversation
+
+    def _unlogged(self, own: _OwnSettings) -> Conversation:
+        for name in ("frequency_penalty", "presence_penalty"):
+            if getattr(own, name):
+                raise unsupported(name, name)
+        temperature = self._config.rollout.temperature if own.temperature is None else own.temperature
+        is_greedy = temperature < _GREEDY_BELOW or own.top_p == 0
+        sampling = Sampling(0.0) if is_greedy else Sampling(temperature, own.top_p or 1.0, max(0, own.top_k or 0))
+        return self._conversation(sampling, own.seed, "", None)
+
+    def _conversation(self, sampling: Sampling, seed: int | None, episode: str, thread: Thread | None) -> Conversation:
+        async def on_turn(answer: Answer, turn: Turn) -> None:
+            assert turn.tokens is not None
+            answer.receipt = answer.receipt._replace(version=turn.tokens.version)
+            if thread is not None:
+                id, seconds = answer.receipt.id, self._now() - self._under_way[answer].time
+                if not await thread.log(episode or id, id, answer.prompt, turn.tokens, seconds):
+                    answer.headers["X-Logged"] = "false"
+                    self._metrics.unlogged.inc()
+
+        seeds = [secrets.randbits(64) if seed is None else seed % 2**64]
+        return Conversation(_LiveDialogue(self._policy, sampling, seeds), on_turn)
+
+    def _done(self, answer: Answer, call: Call) -> None:
+        del self._under_way[answer]
+        self._count(-call.choices)
+        if not answer.task.cancelled() and (error := answer.task.exception()) is not None:
+            self._model.suspect(error)
+
+    def _count(self, replies: int) -> None:
+        self._queued += replies
+        self._metrics.queued.set(self._queued)

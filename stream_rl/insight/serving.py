@@ -1,0 +1,50 @@
+"""How a run's gateways are doing, judged from the log alone. `status` and `report` both show this."""
+
+import msgspec
+import numpy as np
+
+from stream_rl.broker.log import Log
+from stream_rl.stream.events import read_events
+from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.live_events import LIVE, Replied
+from stream_rl.stream.topics import Topics
+
+_RECENT_RECORDS = 1000
+
+
+class Serving(msgspec.Struct, frozen=True):
+    version: int | None
+    """The one that gave the last reply."""
+    requests: int
+    """How many of the last logged calls the next three figures are over."""
+    requests_a_second: float | None
+    latency_median: float | None
+    latency_p99: float | None
+    episodes: int
+    """Those that have an outcome."""
+    rated_share: float | None
+    rollbacks: int
+
+
+async def read_serving(log: Log, topics: Topics, ledger: Ledger) -> Serving | None:
+    """None for a run that has never had a gateway."""
+    if topics.live not in await log.partition_counts() or not (end := (await log.held_offsets(topics.live))[0].stop):
+        return None
+    recent = read_events(log, topics.live, LIVE, {0: max(0, end - _RECENT_RECORDS)}, skip_deleted=True)
+    calls = list(
+        {
+            one.reply: (at.time, one.seconds, one.step.version) async for at, one in recent if isinstance(one, Replied)
+        }.values()
+    )
+    median, p99 = np.quantile([seconds for _, seconds, _ in calls], [0.5, 0.99]).tolist() if calls else (None, None)
+    span = calls[-1][0] - calls[0][0] if calls else 0
+    return Serving(
+        version=calls[-1][2] if calls else None,
+        requests=len(calls),
+        requests_a_second=(len(calls) - 1) / span if span > 0 else None,
+        latency_median=median,
+        latency_p99=p99,
+        episodes=sum(ledger.live.results.values()),
+        rated_share=ledger.live.rated_share,
+        rollbacks=ledger.rollbacks,
+    )

@@ -1,0 +1,78 @@
+"""A learner and gateways in the test's own process, and real clients of them."""
+
+import asyncio
+import contextlib
+
+import openai
+from msgspec.structs import replace
+
+from stream_rl.broker.log import Message
+from stream_rl.gateway.loop import run_gateway
+from stream_rl.processes import free_port
+from stream_rl.stream.live_events import LIVE, Replied
+from tests.support.cluster import Cluster, running, until
+
+LIVE_ONLY = ["data.train=null", "train.updates=null", "serve.reward_window=1", "serve.episodes_per_update=4"]
+
+
+class Served(Cluster):
+    @contextlib.asynccontextmanager
+    async def gateway(self, log=None, key="none"):
+        """Gives a client."""
+        config = replace(self.config, serve=replace(self.config.serve, port=free_port()))
+        url = f"http://127.0.0.1:{config.serve.port}/v1"
+
+        async def is_up():
+            assert not task.done(), task.exception()
+            with contextlib.suppress(openai.APIConnectionError):
+                return await client.models.list()
+
+        async with (
+            running(run_gateway(config, log or self.log)) as (task,),
+            openai.AsyncOpenAI(base_url=url, api_key=key, max_retries=0) as client,
+        ):
+            await until(is_up)
+            yield client
+            assert not task.done(), task.exception()
+
+    @contextlib.asynccontextmanager
+    async def learning(self, *others):
+        async with running(self.learner(), *others) as tasks:
+            self._tasks = tasks
+            yield
+
+    async def replies(self):
+        return await self.events(Replied, self.topics.live, LIVE)
+
+    async def produce(self, *rewards):
+        async with self.log.writer() as writer:
+            await writer.write([Message(self.topics.rewards, reward) for reward in rewards])
+
+    async def settled(self):
+        """The audit, once no live episode is open."""
+
+        async def none_is_open():
+            assert not any(task.done() for task in self._tasks), [t.exception() for t in self._tasks if t.done()]
+            await asyncio.sleep(0.1)
+            return not (await self.audit()).live.open
+
+        await until(none_is_open, 60)
+        report = await self.audit()
+        assert report.breaches == []
+        return report
+
+
+def ask(client, messages="Hello", episode=None, **options):
+    messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    headers = {"X-Episode-Id": episode} if episode else {}
+    return client.chat.completions.with_raw_response.create(
+        model="any", messages=messages, extra_headers=headers, **options
+    )
+
+
+async def say(client, *arguments, **options):
+    return (await ask(client, *arguments, **options)).parse()
+
+
+async def reward(client, target, value, **more):
+    return await client.post("/rewards", body={"target": target, "reward": value, **more}, cast_to=object)

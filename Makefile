@@ -13,7 +13,6 @@ demo: .venv/installed
 	$(BIN)/stream-rl report examples/calculator.yaml $(ARGS)
 
 demo-live: .venv/installed
-	$(INSTALL) openai
 	$(BIN)/python examples/live_demo.py $(ARGS)
 
 test: .venv/installed-dev

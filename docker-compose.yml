@@ -10,7 +10,7 @@ x-stream-rl: &stream-rl
   volumes:
     - ${STREAM_RL_CONFIG_DIR:-./examples}:/config:ro
     - data:/data
-  environment:
+  environment: &environment
     HF_HOME: /data/cache/huggingface
     STREAM_RL_HOME: /data/cache/stream-rl
     HF_TOKEN:
@@ -88,6 +88,19 @@ services:
     command: >-
       worker ${STREAM_RL_CONFIG:-calculator.yaml} --json-logs
       broker=kafka:9092 run.dir=/data/run telemetry.host=0.0.0.0 telemetry.port=9400 ${STREAM_RL_OVERRIDES:-}
+
+  gateway:
+    <<: *service
+    profiles: [serve]
+    restart: unless-stopped
+    ports: ["127.0.0.1:8000:8000"]
+    command: >-
+      serve ${STREAM_RL_CONFIG:-calculator.yaml} --json-logs serve.host=0.0.0.0 serve.port=8000
+      broker=kafka:9092 run.dir=/data/run telemetry.host=0.0.0.0 telemetry.port=9400 ${STREAM_RL_OVERRIDES:-}
+    environment:
+      <<: *environment
+      STREAM_RL_API_KEY:
+      STREAM_RL_REWARD_KEY:
 
   monitor:
     <<: *service

@@ -159,9 +159,48 @@ def pipeline() -> list[Any]:
     ]
 
 
+def serving() -> list[Any]:
+    def latency(quantile: float) -> str:
+        return f"histogram_quantile({quantile}, sum by (le) ({rate('stream_rl_request_seconds_bucket')}))"
+
+    requests, rated = rate("stream_rl_requests_total"), "sum(stream_rl_rated_episodes_total)"
+    return [
+        figure("Served version", "The oldest that a gateway serves.", "min(stream_rl_served_version)"),
+        figure("Requests a second", "To all gateways.", f"sum({requests})"),
+        figure("Median latency", "From a chat request to its last byte.", latency(0.5), "s"),
+        figure("Rated", "Of all settled episodes so far.", f"{rated} / sum(stream_rl_live_episodes_total)", SHARE),
+        figure("Held-out pass@1", "The last validation's score.", "stream_rl_validation_pass_ratio", SHARE),
+        figure("Rollbacks", "By the gate or by hand.", "stream_rl_rollbacks_total"),
+        curves(
+            "Requests a second",
+            "By route and status.",
+            {"{{route}} {{status}}": f"sum by (route, status) ({requests})"},
+        ),
+        curves("Latency", "From a chat request to its last byte.", {"median": latency(0.5), "99%": latency(0.99)}, "s"),
+        curves("Queue", "Past `serve.max_queue`, calls get a 429.", {"{{instance}}": "stream_rl_queued_replies"}),
+        curves(
+            "Versions",
+            "Gateways follow the promoted version, which follows the learner while its versions pass the gate.",
+            {
+                "learner": "stream_rl_learner_version",
+                "promoted": "stream_rl_promoted_version",
+                "gateway {{instance}}": "stream_rl_served_version",
+            },
+        ),
+        curves(
+            "Live episodes",
+            "So far, by what became of them. Many `expired` mean that the learner cannot keep up.",
+            {"{{outcome}}": "stream_rl_live_episodes_total", "rated": rated},
+        ),
+        curves(
+            "Replies not logged", "While the broker was away.", {"{{instance}}": "stream_rl_unlogged_replies_total"}
+        ),
+    ]
+
+
 def render() -> dict[str, str]:
     files = {}
-    for name, panels in {"learning": learning(), "pipeline": pipeline()}.items():
+    for name, panels in {"learning": learning(), "pipeline": pipeline(), "serving": serving()}.items():
         others = dashboard.DashboardLink("stream-rl").type(DashboardLinkType.DASHBOARDS).tags(["stream-rl"])
         board = dashboard.Dashboard(f"stream-rl: {name}").uid(f"stream-rl-{name}").tags(["stream-rl"]).readonly()
         board.time("now-30m", "now").refresh("10s").tooltip(DashboardCursorSync.CROSSHAIR).link(others.keep_time(True))

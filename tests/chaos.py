@@ -1,10 +1,13 @@
 """Kills, freezes, cuts off and rolls back a real `stream-rl train` at seeded random moments, then audits its log.
 
+The run trains on tasks and on the traffic of its gateway, whose rewards are early, late, repeated or for nothing.
+
 make chaos ARGS="--kills 300 --seed 0"     on three real brokers
 make chaos ARGS="--kills 20 --embedded"    on the broker that `train` runs itself
 """
 
 import argparse
+import asyncio
 import contextlib
 import json
 import random
@@ -17,14 +20,19 @@ from pathlib import Path
 
 import psutil
 
+from stream_rl.config import load_config
+from stream_rl.processes import free_port
+from stream_rl.stream.connection import visit_run
+from stream_rl.stream.topics import Topics
 from tests.support import ROOT, models
 from tests.support.brokers import Brokers
 from tests.support.commands import COMMAND, alive, audit, metrics, services_of, started, stream_rl, wait_for
+from tests.support.users import WINDOW, Users
 
 FREEZE_SECONDS = 11  # longer than a worker's session with the broker
 
 
-def write_config(folder, broker):
+def write_config(folder, broker, port):
     models.tiny_model().save_pretrained(folder / "model")
     models.tiny_tokenizer().save_pretrained(folder / "model")
     (folder / "tasks.jsonl").write_text("".join(f'{{"question": "task {i}"}}\n' for i in range(50)))
@@ -37,6 +45,7 @@ def write_config(folder, broker):
         "env": {"class": f"{ROOT}/tests/support/games.py:LetterGame", "args": {"turns": 4, "pause": 0.1}},
         "data": {"train": str(folder / "tasks.jsonl"), "holdout": 4},
         "rollout": {"workers": 2, "group_size": 4, "max_staleness": 2, "max_response_length": 400},
+        "serve": {"port": port, "reward_window": WINDOW, "max_drop": 1},
         "train": {"updates": None, "groups_per_update": 3, "lr": 1e-4, "checkpoint_every": 7, "val_every": 9},
     }
     (folder / "config.yaml").write_text(json.dumps(config))
@@ -97,13 +106,13 @@ class Chaos:
             time.sleep(self.rng.uniform(0, 1))
             count = min(self.rng.randint(1, self.most_in_a_round), kills - self.kills.total())
             if rounds % 3 == 0:
-                self.freeze(train, ["worker", "learner", "broker"][rounds // 3 % 3])
+                self.freeze(train, ["worker", "learner", "broker", "serve"][rounds // 3 % 4])
             elif rounds % 3 == 2 and self.brokers:
                 self.cut()
             if rounds % 6 == 1 and all(asked.poll() is not None for asked in self.rollbacks):
                 self.roll_back()
             for _ in range(count):
-                roles = roles or self.rng.sample(["worker", "worker", "learner", "broker"], 4)
+                roles = roles or self.rng.sample(["worker", "worker", "learner", "broker", "serve"], 5)
                 self.kill(train, roles.pop())
                 time.sleep(self.rng.choice([0, 0.3, 3]) * self.rng.random())
             rounds += 1
@@ -113,18 +122,28 @@ class Chaos:
             asked.wait(300)
 
 
+async def check(users, config):
+    async with visit_run(config) as log:
+        return await users.check(log, Topics(config.run.name))
+
+
 def main(folder, kills, seed, brokers=None):
-    config = write_config(folder, brokers.address if brokers else "embedded")
+    config = write_config(folder, brokers.address if brokers else "embedded", port := free_port())
+    (users := Users(port, seed)).start()
     chaos, began = Chaos(folder, seed, brokers), time.monotonic()
     with started("train", config, output=chaos.output) as train:
         chaos.strike(train, kills)
+        wait_for(lambda: any(row.get("live", {}).get("trained") for row in metrics(chaos.run, "train")))
         family = psutil.Process(train.pid).children(recursive=True)
     wait_for(lambda: not any(map(alive, family)))  # `train` itself was killed, and all went with it
 
     updates = metrics(chaos.run, "train")[-1]["update"] + 8
     with started("train", config, f"train.updates={updates}", output=folder / "last-leg.txt") as train:
         assert train.wait(300) == 0, (folder / "last-leg.txt").read_text()[-3000:]
+    users.leave.set(), users.join()
     report = audit(chaos.run)
+    assert report["live"]["trained"] and not report["live"]["lost"] + report["live"]["trained_twice"]
+    report["live"]["rewards_checked"] = asyncio.run(check(users, load_config(chaos.run)))
     assert [report[key] for key in ("lost", "trained_twice", "sampled_again", "breaches")] == [0, 0, 0, []]
     assert report["version"] == updates and report["max_staleness"] <= 2
     assert report["trained"] + report["no_signal"] + report["failed"] == 3 * (updates - report["rollbacks"])

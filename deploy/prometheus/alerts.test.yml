@@ -82,13 +82,13 @@ tests:
         eval_time: 21m
         exp_alerts:
           - exp_labels: {severity: critical, instance: a}
-            exp_annotations: {summary: Weights failed their checksum or their probe on the worker a.}
+            exp_annotations: {summary: Weights failed their checksum or their probe on a.}
       - {alertname: ProbeFailed, eval_time: 35m}
       - alertname: ProbeFailed
         eval_time: 43m
         exp_alerts:
           - exp_labels: {severity: critical, instance: b}
-            exp_annotations: {summary: Weights failed their checksum or their probe on the worker b.}
+            exp_annotations: {summary: Weights failed their checksum or their probe on b.}
       - {alertname: ProbeFailed, eval_time: 55m}
 
   - name: one worker is always a version late, and another sticks and catches up
@@ -118,3 +118,87 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: Records that cannot be used have arrived in the last 10 minutes.}
       - {alertname: DeadLettersRising, eval_time: 40m}
+
+  - name: bad requests are the clients' own fault, and a full queue is not
+    interval: 1m
+    input_series:
+      - {series: 'stream_rl_requests_total{status="200"}', values: 0+100x40}
+      - {series: 'stream_rl_requests_total{status="400"}', values: 0+100x40}
+      - {series: 'stream_rl_requests_total{status="429"}', values: 0+0x9 50+50x9 500+0x20}
+    alert_rule_test:
+      - {alertname: RequestsFailing, eval_time: 9m}
+      - alertname: RequestsFailing
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "Over 5% of the gateways' requests fail or find the queue full."}
+      - {alertname: RequestsFailing, eval_time: 30m}
+
+  - name: replies are slow for a while
+    interval: 1m
+    input_series:
+      - {series: 'stream_rl_request_seconds_bucket{le="60"}', values: 0+100x9 900+0x14 1000+100x20}
+      - {series: 'stream_rl_request_seconds_bucket{le="150"}', values: 0+100x45}
+      - {series: 'stream_rl_request_seconds_bucket{le="+Inf"}', values: 0+100x45}
+    alert_rule_test:
+      - {alertname: RepliesSlow, eval_time: 9m}
+      - alertname: RepliesSlow
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "One reply in a hundred takes over a minute."}
+      - {alertname: RepliesSlow, eval_time: 40m}
+
+  - name: the broker is away for two minutes
+    interval: 1m
+    input_series:
+      - {series: 'stream_rl_unlogged_replies_total{instance="a"}', values: 0+0x9 40 80+0x20}
+    alert_rule_test:
+      - {alertname: RepliesNotLogged, eval_time: 9m}
+      - alertname: RepliesNotLogged
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "The gateway a answers calls that the broker does not take."}
+      - {alertname: RepliesNotLogged, eval_time: 20m}
+
+  - name: a gateway misses a promotion, and catches up
+    interval: 1m
+    input_series:
+      - {series: 'stream_rl_promoted_version', values: 0+0x9 10+0x30}
+      - {series: 'stream_rl_served_version{instance="a"}', values: 0+0x19 10+0x20}
+    alert_rule_test:
+      - {alertname: GatewayBehind, eval_time: 12m}
+      - alertname: GatewayBehind
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "The gateway a lacks a version that was promoted 5 minutes ago."}
+      - {alertname: GatewayBehind, eval_time: 21m}
+
+  - name: rewards stop coming, and come again
+    interval: 1m
+    input_series:
+      - {series: 'stream_rl_live_episodes_total{outcome="unrated"}', values: 0+10x120}
+      - {series: 'stream_rl_rated_episodes_total', values: 0+1x19 19+0x79 20+1x20}
+    alert_rule_test:
+      - {alertname: NothingRated, eval_time: 60m}
+      - alertname: NothingRated
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "Live episodes have settled in the last hour, and none had a reward."}
+      - {alertname: NothingRated, eval_time: 105m}
+
+  - name: one rollback
+    interval: 1m
+    input_series:
+      - {series: 'stream_rl_rollbacks_total', values: 2+0x19 3+0x30}
+    alert_rule_test:
+      - {alertname: RolledBack, eval_time: 19m}
+      - alertname: RolledBack
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "The run has gone back to an earlier version in the last 15 minutes."}
+      - {alertname: RolledBack, eval_time: 45m}

@@ -39,7 +39,7 @@ groups:
           or (max_over_time(stream_rl_weight_failures_total[10m]) > 0 unless stream_rl_weight_failures_total offset 10m)
         labels: {severity: critical}
         annotations:
-          summary: Weights failed their checksum or their probe on the worker {{ $labels.instance }}.
+          summary: Weights failed their checksum or their probe on {{ $labels.instance }}.
 
       - alert: WorkerBehind
         expr: stream_rl_worker_version < on () group_left max(stream_rl_learner_version offset 5m)
@@ -52,3 +52,43 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Records that cannot be used have arrived in the last 10 minutes.
+
+      - alert: RequestsFailing
+        expr: >-
+          sum(rate(stream_rl_requests_total{status=~"429|5.."}[5m])) / sum(rate(stream_rl_requests_total[5m])) > 0.05
+        labels: {severity: critical}
+        annotations:
+          summary: Over 5% of the gateways' requests fail or find the queue full.
+
+      - alert: RepliesSlow
+        expr: histogram_quantile(0.99, sum by (le) (rate(stream_rl_request_seconds_bucket[5m]))) > 60
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: One reply in a hundred takes over a minute.
+
+      - alert: RepliesNotLogged
+        expr: increase(stream_rl_unlogged_replies_total[5m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The gateway {{ $labels.instance }} answers calls that the broker does not take.
+
+      - alert: GatewayBehind
+        expr: stream_rl_served_version < on () group_left max(stream_rl_promoted_version offset 5m)
+        labels: {severity: warning}
+        annotations:
+          summary: The gateway {{ $labels.instance }} lacks a version that was promoted 5 minutes ago.
+
+      - alert: NothingRated
+        expr: >-
+          sum(increase(stream_rl_rated_episodes_total[1h])) == 0
+          and sum(increase(stream_rl_live_episodes_total[1h])) > 100
+        labels: {severity: warning}
+        annotations:
+          summary: Live episodes have settled in the last hour, and none had a reward.
+
+      - alert: RolledBack
+        expr: increase(stream_rl_rollbacks_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The run has gone back to an earlier version in the last 15 minutes.

@@ -10,5 +10,7 @@ scrape_configs:
   - job_name: worker
     # Docker answers a service's name with the address of each of its containers.
     dns_sd_configs: [{names: [worker], type: A, port: 9400, refresh_interval: 5s}]
+  - job_name: gateway
+    dns_sd_configs: [{names: [gateway], type: A, port: 9400, refresh_interval: 5s}]
   - job_name: monitor
     static_configs: [{targets: ["monitor:9400"]}]

@@ -19,6 +19,8 @@ from stream_rl.rollout.program import Program
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream import events, ledger_events
 from stream_rl.stream.events import Try
+from stream_rl.stream.live_accounts import JoinStart, LiveAccount, LiveOutcome, LiveState
+from stream_rl.stream.live_events import LIVE, Replied, Tick
 from stream_rl.update.checkpoints import Checkpoints
 from tests.support import ROOT
 from tests.support import events as made
@@ -56,6 +58,25 @@ SAMPLES_2 = [
     ledger_events.RolledBack(made.version(3, FILES), 1, ["b2-0"], "request"),
     ledger_events.RunSnapshot(STATE, FEED, 12),
 ]
+ACCOUNT = LiveAccount(
+    9, JoinStart(2, 1, ("long",)), 600.0, {"unrated": 2}, 1, [LiveOutcome("e", [4, 8], 1.0, True, "trained")]
+)
+VERDICT = ledger_events.Judged(3, True, 0.9, 0.8, 100)
+SERVING = ledger_events.RunState(
+    latest=made.version(3, FILES),
+    live=LiveState(9, ACCOUNT.start, [(9, 600.0)], ACCOUNT.results, 1, [(0, 2)]),
+    gate=ledger_events.GateState(made.version(3, FILES), VERDICT, 3, 0),
+)
+LIVE_SAMPLES = {
+    LIVE: [Replied("e", "chatcmpl-1", "thread", 0, SAMPLES["STEPS"][1].step, 0.5), Tick("e")],
+    ledger_events.LEDGER: [
+        ledger_events.RunOpened("run", "model", 1, made.version(0), "learner", "digest", 60.0, schema=2),
+        ledger_events.Updated(made.version(1, FILES), [], {}, {}, 1, ACCOUNT),
+        ledger_events.Skipped(ACCOUNT),
+        VERDICT,
+        ledger_events.RunSnapshot(SERVING, FEED, 12),
+    ],
+}
 
 
 def golden_model():
@@ -74,6 +95,12 @@ def test_schema_1_events_still_decode(topic):
 def test_schema_2_events_still_decode():
     stored = msgspec.json.decode((GOLDEN / "events-2.json").read_bytes(), type=dict[str, list[bytes]])
     assert [ledger_events.LEDGER.decode(value) for value in stored["LEDGER"]] == SAMPLES_2
+
+
+def test_the_events_of_live_traffic_still_decode():
+    stored = msgspec.json.decode((GOLDEN / "live-events-2.json").read_bytes(), type=list[list[bytes]])
+    for (codec, samples), values in zip(LIVE_SAMPLES.items(), stored, strict=True):
+        assert [codec.decode(value) for value in values] == samples
 
 
 def test_a_checkpoint_under_another_versions_name_is_not_restored(tmp_path, warnings):

@@ -19,20 +19,20 @@ FORMS = {"cpu": [], "gpu": ["docker-compose.gpu.yml"]}
 
 @pytest.fixture(scope="module", params=FORMS)
 def services(request):
-    return compose_config(*FORMS[request.param], COMPOSE_PROFILES="second-worker")["services"]
+    return compose_config(*FORMS[request.param], COMPOSE_PROFILES="second-worker,serve")["services"]
 
 
 def test_compose_accepts_it_and_it_is_closed_to_the_outside(services):
     assert {"kafka", "topics", "producer", "worker", "learner", "monitor", "prometheus", "grafana"} <= set(services)
     published = {name: port for name, service in services.items() for port in service.get("ports", [])}
     assert {name: port["host_ip"] for name, port in published.items()} == dict.fromkeys(
-        ["kafka", "prometheus", "grafana"], "127.0.0.1"
+        ["kafka", "gateway", "prometheus", "grafana"], "127.0.0.1"
     )
     for name, service in services.items():
         assert "build" in service or re.search(r":v?\d+\.\d+\.\d+$", service["image"]), name
         assert "healthcheck" in service or name in ("topics", "producer")
         assert not any(
-            value for key, value in service.get("environment", {}).items() if re.search("PASSWORD|TOKEN", key)
+            value for key, value in service.get("environment", {}).items() if re.search("PASSWORD|TOKEN|_KEY", key)
         )
         for volume in service["volumes"]:
             assert volume["type"] == "volume" or (volume["read_only"] and (ROOT / volume["source"]).is_dir())
@@ -54,7 +54,7 @@ def test_prometheus_looks_for_each_service_where_it_listens(services):
             found[job["job_name"]] = [f"{name}:{lookup['port']}" for name in lookup["names"]]
         for static in job.get("static_configs", []):
             found[job["job_name"]] = static["targets"]
-    for name in ("learner", "worker", "monitor"):
+    for name in ("learner", "worker", "gateway", "monitor"):
         settings = dict(word.split("=", 1) for word in services[name]["command"] if "=" in word)
         assert settings["telemetry.host"] == "0.0.0.0" and f"{name}:{settings['telemetry.port']}" in found[name]
     assert ("container_name" in services["worker"]) == ("vllm" in services)  # a name forbids scaling

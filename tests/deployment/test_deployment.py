@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jsonschema
+import openai
 import pytest
 import yaml
 
@@ -23,12 +24,13 @@ from stream_rl.stream.topics import Topics
 from tests.support import ROOT
 from tests.support.commands import metrics
 from tests.support.recount import published_stats, records_of, recount_log
-from tests.support.stack import PASSWORD, USER, Stack, install_as_the_dockerfile_does, program
+from tests.support.stack import API_KEY, PASSWORD, USER, Stack, install_as_the_dockerfile_does, program
 
 pytestmark = pytest.mark.slow
 CODECS = ["none", "gzip", "snappy", "lz4", "zstd"]  # in the order of Kafka's numbers for them
 SERVICES = {"learner": ["learner"], "worker": ["worker-1", "worker-2"], "monitor": ["monitor"]}
 TOPICS = Topics("deployed")
+HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def outside_task(client, codec):
@@ -48,6 +50,7 @@ def write_config(stack, tiny_model):
         "env": {"class": f"{ROOT}/tests/support/games.py:QuizGame"},
         "data": {"train": "tasks.jsonl", "val": "val.jsonl"},
         "rollout": {"group_size": 4, "max_response_length": 64},
+        "serve": {"reward_window": 1, "max_drop": 1},
         "train": {"updates": 8, "groups_per_update": 2, "lr": 1e-3, "batch_timeout": 600},
     }
     (stack.config_dir / "run.yaml").write_text(yaml.safe_dump(config))
@@ -73,7 +76,7 @@ def run(tmp_path_factory, tiny_model, kcat):
         stack.venv, host = install_as_the_dockerfile_does(stack.folder / "image"), stack.address("9094")
         stack.wait_for(lambda: stack.is_healthy("kafka"))
         stack.run("topics")
-        stack.start_prometheus(SERVICES)
+        stack.start_prometheus(SERVICES | {"gateway": ["gateway"]})
         seen.healthy_before_start = stack.is_healthy("learner")
         for service, names in SERVICES.items():
             for name in names:
@@ -89,6 +92,15 @@ def run(tmp_path_factory, tiny_model, kcat):
             send((stack.config_dir / "tasks.jsonl").read_text().split("\n")[0], "-k", first_key(kcat, host))
         seen.waiting = json.loads(stack.exec("status", "/data/run", "--json").stdout)
 
+        stack.start("gateway")
+        stack.wait_for(lambda: scraped("stream_rl_served_version == 2"))
+        with openai.OpenAI(base_url=f"http://{stack.address('8000')}/v1", api_key=API_KEY) as client:
+            for query in ("rate(stream_rl_request_seconds_count[20s]) > 0", "stream_rl_live_episodes_total > 0"):
+                stack.wait_for(
+                    lambda query=query: client.chat.completions.create(model="any", messages=HELLO) and scraped(query)
+                )
+        stack.wait_for(lambda: metrics(stack.run_dir, "verdict"))
+
         stack.kill("monitor")
         send('{"question": "no end"\n{"question": "mine", "tools": []}')
         for codec in CODECS:
@@ -99,7 +111,7 @@ def run(tmp_path_factory, tiny_model, kcat):
         reach(7)
         seen.updates_without_monitor = [row["update"] for row in metrics(stack.run_dir, "train")][2:]
         stack.start("monitor")
-        seen.exposed = {name: stack.get(name, "/metrics").text for name in ("learner", "worker-1")}
+        seen.exposed = {name: stack.get(name, "/metrics").text for name in ("learner", "worker-1", "gateway")}
 
         seen.letters = stack.exec("inspect", "/data/run", "--dead-letters", "--json").stdout
         (stack.config_dir / "mended.jsonl").write_text(
@@ -123,6 +135,13 @@ def test_the_services_train_to_the_end(run):
     assert (audit["published"], audit["trained"], audit["version"], audit["dead_letters"]) == (16, 16, 8, 2)
     assert (run.stack.run_dir / "model" / "model.safetensors").exists()
     assert not run.healthy_before_start and run.stack.is_healthy("monitor")
+
+
+def test_a_gateway_that_joins_later_puts_the_run_under_the_gate_and_outlives_it(run):
+    status = json.loads(run.stack.exec("status", "/data/run", "--json").stdout)
+    assert (status["promoted"], status["rollbacks"], status["serving"]["rated_share"]) == (8, 0, 0)
+    assert "stream_rl_served_version 8.0" in run.stack.get("gateway", "/metrics").text
+    assert run.stack.get("8000", "/v1/models").status_code == 401 and run.stack.is_healthy("gateway")
 
 
 def test_the_image_has_no_test_tools(run):
@@ -197,7 +216,7 @@ def test_the_alert_rules_run_on_metrics_that_exist(run):
     assert used <= set(run.stack.prometheus("label/__name__/values"))
 
 
-@pytest.mark.parametrize("name", ["learner", "worker-1", "monitor"])
+@pytest.mark.parametrize("name", ["learner", "worker-1", "gateway", "monitor"])
 def test_metrics_follow_prometheus_conventions_and_are_documented(run, name):
     lint = [program("promtool"), "check", "metrics"]
     result = subprocess.run(lint, input=run.exposed[name], capture_output=True, text=True)
@@ -236,10 +255,11 @@ def test_a_wrong_password_gets_a_clear_error(run):
 
 def test_logs_are_json_and_the_password_is_nowhere(run):
     stack = run.stack
-    for name in ("learner", "worker-1", "monitor"):
+    for name in ("learner", "worker-1", "gateway", "monitor"):
         lines = [json.loads(line) for line in stack.log(name).splitlines()]
         assert lines and all({"time", "level", "logger", "message"} <= line.keys() for line in lines)
     assert yaml.safe_load((stack.run_dir / "config.yaml").read_text())["kafka"]["security_protocol"] == "SASL_SSL"
     written = [*stack.logs.iterdir(), *stack.data.rglob("*"), *(stack.folder / "kafka").glob("deployed.*/*.log")]
-    assert not [file for file in written if file.is_file() and PASSWORD.encode() in file.read_bytes()]
+    for secret in (PASSWORD, API_KEY):
+        assert not [file for file in written if file.is_file() and secret.encode() in file.read_bytes()]
     assert PASSWORD not in "".join(run.exposed.values())

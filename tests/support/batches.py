@@ -74,9 +74,9 @@ class Experiment:
         self.gradients = []
         self.updater.optimizer.register_step_pre_hook(lambda *_: self.gradients.append(gradient_of(model)))
 
-    def update(self, batch, temperature=1.0, number=1):
+    def update(self, batch, temperature=1.0, number=1, live=0):
         return self.updater.update(
-            batch, temperature, Hyperparameters(self.config.algorithm, self.config.train), number
+            batch, temperature, Hyperparameters(self.config.algorithm, self.config.train), number, live
         )
 
 

@@ -62,7 +62,7 @@ def wait_for(condition, timeout=200):
 
 
 def services_of(train, role):
-    """The living `worker`, `learner` or `broker` processes that this `train` started, oldest first."""
+    """The living `worker`, `learner`, `serve` or `broker` processes that this `train` started, oldest first."""
     found = []
     for child in psutil.Process(train.pid).children():
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -26,6 +26,7 @@ from tests.support import ROOT, missing
 from tests.support.commands import wait_for
 
 USER, PASSWORD = "ada", "correct-horse-battery"
+API_KEY = "not-a-real-key"
 
 
 def program(name):
@@ -85,6 +86,9 @@ class Stack(contextlib.ExitStack):
             STREAM_RL_TASKS="tasks.jsonl",
             STREAM_RL_OVERRIDES=f"broker={self.address('secure')} {login}",
             STREAM_RL_KAFKA_PASSWORD=PASSWORD,
+            STREAM_RL_API_KEY=API_KEY,
+            STREAM_RL_REWARD_KEY=f"{API_KEY}-for-rewards",
+            COMPOSE_PROFILES="serve",
             OMP_NUM_THREADS="1",
         )["services"]
 
@@ -194,7 +198,7 @@ class Stack(contextlib.ExitStack):
     def _local(self, words, name):
         def local(word):
             word = word.replace("0.0.0.0", "127.0.0.1").replace("kafka:9092", "127.0.0.1:9092")
-            for port in ("9092", "9093", "9094", "9400"):
+            for port in ("8000", "9092", "9093", "9094", "9400"):
                 ours = self.address(name if port == "9400" else port).rpartition(":")[2]
                 word = re.sub(rf"(?<=[:=/]){port}\b", ours, word)
             word = word.replace("/var/lib/kafka/data", str(self.folder / "kafka"))

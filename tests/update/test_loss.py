@@ -1,6 +1,7 @@
 import asyncio
 import copy
 
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
@@ -81,3 +82,26 @@ def test_a_gradient_that_is_not_finite_is_refused_and_counted():
     assert torch.equal(weights_of(model), weights_of(tiny_model()))
     poison.remove()
     assert experiment.update(random_batch(0)).changed and weights_of(model).isfinite().all()
+
+
+def test_live_episodes_are_compared_with_each_other_and_not_with_tasks():
+    tasks, live = (with_rewards(group, [0, 1, 0, 5]) for group in random_batch(4, groups=2))
+    as_a_group, alone = Experiment(tiny_model()), Experiment(tiny_model(), algorithm={"max_drift": None})
+    as_a_group.update([tasks, live])
+    assert alone.update([tasks, *([one] for one in live), []], live=5).has_signal == [True] * 5 + [False]
+    torch.testing.assert_close(alone.gradients[0], as_a_group.gradients[0])
+
+
+async def test_only_a_bad_live_episode_that_has_drifted_is_left_alone():
+    def as_if_likelier(episode):
+        steps = [replace(s, logprobs=(np.frombuffer(s.logprobs, LOGPROB) + 1).tobytes()) for s in episode.steps]
+        return replace(episode, steps=steps)
+
+    def drifted_tokens(groups, live):
+        metrics = Experiment(tiny_model()).update(groups, live=live).metrics
+        return round(metrics.get("drifted_share", 0) * metrics["trained_tokens"])
+
+    good, bad, fresh = with_rewards((await sampled_batch(tiny_model(), 1.0))[0][:3], [1, 0, 0])
+    episodes = [as_if_likelier(good), as_if_likelier(bad), fresh]
+    assert drifted_tokens([[one] for one in episodes], live=3) == sum(step.sampled for step in bad.steps)
+    assert drifted_tokens([episodes], live=0) == 0

@@ -14,6 +14,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from stream_rl.broker.log import Log, OutageError, Reader, Record, RecordsGoneError
 from stream_rl.config import Config
 from stream_rl.errors import InputError
+from stream_rl.retrying import retry
 from stream_rl.run_folder import RunFolder, checkpoint_versions
 from stream_rl.stream.events import Group, read_events
 from stream_rl.stream.ledger_events import (
@@ -38,6 +39,10 @@ _RECENT_UPDATES = 5
 _FAILURE_REASONS = 100
 
 
+class _OvertakenError(OutageError):
+    """The records that a reader had yet to read were deleted."""
+
+
 class Ledger(RunState):
     """A run's state, and how far its ledger has been read.
 
@@ -55,9 +60,12 @@ class Ledger(RunState):
 
     @classmethod
     async def read(cls, log: Log, topics: Topics, *, history: bool = True) -> "Ledger":
-        ledger = cls(topics.weights, history=history)
-        await ledger.read_on(log)
-        return ledger
+        async def once() -> "Ledger":
+            ledger = cls(topics.weights, history=history)
+            await ledger.read_on(log)
+            return ledger
+
+        return await retry(once, _OvertakenError)  # the oldest records are just those that a running learner deletes
 
     async def read_on(self, log: Log) -> None:
         """Read from where this ledger stands to the present end."""
@@ -238,7 +246,7 @@ class LedgerFollower:
         try:
             yield
         except RecordsGoneError as error:
-            raise OutageError(f"The records of {self.ledger.topic} were deleted faster than they were read.") from error
+            raise _OvertakenError(f"Records of {self.ledger.topic} were deleted faster than they were read.") from error
 
     def _apply(self, records: list[Record], on_event: Callable[[LedgerEvent], None] | None = None) -> None:
         for record, event in LEDGER.decode_all(self.ledger.topic, records):

@@ -26,9 +26,8 @@ def run(tmp_path):
     return tmp_path / "run"
 
 
-@pytest.mark.parametrize(
-    "staleness", [pytest.param(0, marks=pytest.mark.slow), 1, pytest.param(4, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("staleness", [0, 1, 4])
 def test_two_workers_keep_the_staleness_bound(config_file, run, broker, staleness):
     overrides = [f"broker={broker}", "rollout.workers=2", f"rollout.max_staleness={staleness}", "train.updates=40"]
     result = stream_rl("train", config_file, *overrides)

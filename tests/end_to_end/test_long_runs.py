@@ -18,8 +18,8 @@ from stream_rl.learner.replay import replay
 from stream_rl.run_folder import RunFolder, checkpoint_versions
 from stream_rl.stream import inbox
 from stream_rl.stream.events import READY, Group
-from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.snapshots import newest_snapshot, starts_of
+from stream_rl.stream.ledger import Ledger, LedgerFollower
+from stream_rl.stream.snapshots import newest_snapshot, starts_of, trim
 from stream_rl.update.export import export
 from tests.support.batches import weights_of
 from tests.support.cluster import Cluster, running
@@ -47,6 +47,18 @@ async def test_a_trimmed_run_on_kafka_resumes_and_is_accounted_for(make_config, 
     assert (status.state, status.version, status.dead_letters, status.groups_open) == ("ended", 16, 1, 0)
     with pytest.raises(InputError, match="oldest records have been deleted"):
         await replay(config, run.log, [], None)
+
+
+async def test_a_ledger_that_is_trimmed_while_it_is_read_is_read_again(make_config, monkeypatch):
+    run = Cluster(make_config("train.updates=4", "train.checkpoint_every=2"), MemoryLog())
+    await run.run()
+
+    async def overtaken(self, catch_up=LedgerFollower.catch_up):
+        await trim(run.log, run.topics, 2)
+        await catch_up(self)
+
+    monkeypatch.setattr(LedgerFollower, "catch_up", overtaken)
+    assert list((await run.ledger()).updates) == [3, 4]
 
 
 async def test_the_data_set_goes_on_where_it_was_although_its_ids_are_forgotten(make_config, monkeypatch):

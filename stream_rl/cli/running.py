@@ -109,9 +109,13 @@ def run(main: Coroutine[Any, Any, T]) -> T:
 
 
 def report_stray_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """When one write fails, aiokafka fails all its futures. We raise the first; the copies go to its own log."""
-    if type(error := context.get("exception")).__module__.startswith("aiokafka"):
-        logging.getLogger("aiokafka").error("%s: %r", context["message"], error)
+    """Two harmless reports go to aiokafka's own log.
+
+    When one write fails, it fails all its futures, of which we raise the first. And when it is cancelled while it
+    connects, it leaves that connection to the garbage collector.
+    """
+    if type(cause := context.get("exception") or context.get("conn")).__module__.startswith("aiokafka"):
+        logging.getLogger("aiokafka").error("%s: %r", context["message"], cause)
     else:
         loop.default_exception_handler(context)
 

@@ -175,7 +175,7 @@ class Learner:
 
         self._reporter.status = lambda: validation_progress(self._feed)
         await run_both(self._backend.save_model(number), releaser.validated.wait())
-        await self._keeper.snapshot()
+        await self._keeper.save()
         await self._reporter.rebuild_metrics(self._log, self._ledger)  # a fenced learner may have added a row
         await self._tenure.commit(RunEnded(train.updates or number, reason))
 

@@ -19,7 +19,7 @@ from tests.support.commands import COMMAND, audit, stream_rl
 @pytest.mark.slow
 def test_a_short_form_of_make_chaos(tmp_path):
     result = chaos.main(tmp_path, kills=8, seed=1)
-    assert set(result["kills"]) == {"worker", "learner", "broker"} and result["freezes"]
+    assert set(result["kills"]) == {"worker", "learner", "broker", "serve"} and result["freezes"]
     assert "The broker was ended by signal SIGKILL" in (tmp_path / "output.txt").read_text()
 
 

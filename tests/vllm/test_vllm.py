@@ -82,10 +82,11 @@ def gap(model, prompt, reply, temperature=1.0):
 
 
 def endless(monkeypatch):
-    async def complete(self, body, *arguments, complete=VllmClient.complete, **options):
-        return await complete(self, body | {"ignore_eos": True, "stop_token_ids": []}, *arguments, **options)
+    def without_ends(send):
+        return lambda self, body, **options: send(self, body | {"ignore_eos": True, "stop_token_ids": []}, **options)
 
-    monkeypatch.setattr(VllmClient, "complete", complete)
+    for name in ("complete", "stream"):
+        monkeypatch.setattr(VllmClient, name, without_ends(getattr(VllmClient, name)))
 
 
 def counter(server, name):
@@ -117,7 +118,8 @@ async def test_a_watcher_sees_each_token_and_may_end_the_reply(connect, weights,
         endless(monkeypatch)
         seen.clear()
         cut = await sampler.generate(request(200, lambda token: seen.append(token) or len(seen) == 5))
-        assert (cut.tokens, cut.stopped) == (seen, False) and len(seen) == 5
+        assert [token for token in cut.tokens if token not in sampler._end_ids] == seen
+        assert len(seen) == 5 and cut.tokens[-1] == seen[-1] and not cut.stopped
         assert gap(weights(0)[0], LONG_PROMPT[:20], cut) < 1e-4
 
 

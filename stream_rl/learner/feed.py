@@ -128,6 +128,7 @@ class Feed:
             if self._now() >= give_up_at:
                 return None
             await self._next_change()
+        self._scheduler.first_batch_is_gone = True
         temperature = groups[0].group.sampling.temperature if groups else self._config.rollout.temperature
         return groups + await self.live.take(version, temperature)
 
@@ -163,7 +164,6 @@ class Feed:
         has_none = not self._data_set.tasks and not self._scheduler.queued
         if live_is_ready and has_none and not self.batcher.untaken:
             self.batcher.pass_over(version)
-            self._scheduler.live_came_first = True
             return []
         return self.batcher.take(
             version, now, no_more_tasks=has_none and (live_is_ready or self._scheduler.is_dry(now))

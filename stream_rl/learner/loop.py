@@ -150,7 +150,8 @@ class Learner:
             self._is_training = True
             try:
                 watches = self._watch_for_changes(), self._watch_the_store(), self._account_for_skipped()
-                await run_beside(self._train(), self._release(), feed.follow(), *watches)
+                successor = self._tenure.watch_for_a_successor()
+                await run_beside(self._train(), self._release(), feed.follow(), successor, *watches)
             finally:
                 self._is_training = False
 

@@ -35,8 +35,8 @@ class Scheduler:
         self._last_arrival = now
         self._load = [0] * partitions
         self._turn = 0
-        self.live_came_first = False
-        """Whether an update has been begun without tasks, so that the first tasks may have missed the first batch."""
+        self.first_batch_is_gone = False
+        """Whether an update has been begun. If its batch was short, a task that comes now has missed it."""
         self.next_place = state.next_place
         """The round and slot of the next group. They make its id, and need not be those that it is trained in."""
         self.inbox_offsets = dict(state.inbox_from)
@@ -89,7 +89,7 @@ class Scheduler:
             sampling = Sampling(rollout.temperature)
             partition, group = self._place(task, Round(batch), slot, size, rollout.group_size, sampling, version)
             # The first batch is the first tasks, not the quickest, so that it shows whether the run works at all.
-            due = version + rollout.max_staleness if batch or self.live_came_first else 0
+            due = version + rollout.max_staleness if batch or self.first_batch_is_gone else 0
             placements.append(Placement(partition, replace(group, due=due, steps_offset=steps_offsets[partition])))
         return placements
 

@@ -9,8 +9,9 @@ import asyncio
 import contextlib
 import uuid
 from collections.abc import AsyncIterator, Sequence
+from typing import NoReturn
 
-from stream_rl.broker.log import FencedError, Log, Message, OutageError, Writer
+from stream_rl.broker.log import FencedError, Log, Message, OutageError, RecordsGoneError, Writer
 from stream_rl.broker.ordered import OrderedWriter
 from stream_rl.config import Config
 from stream_rl.stream.ledger import Ledger
@@ -18,6 +19,7 @@ from stream_rl.stream.ledger_events import LEDGER, SNAPSHOT_KEY, LedgerEvent, Ru
 from stream_rl.stream.topics import Topics
 
 _SUCCESSOR_GRACE = 3.0
+_WATCH_EVERY = 10.0
 
 
 class Tenure:
@@ -49,6 +51,19 @@ class Tenure:
             await asyncio.sleep(_SUCCESSOR_GRACE)
             await self._yield_to_a_successor()
             raise OutageError("Kafka has fenced this learner's writer.") from None
+        except RecordsGoneError:
+            await self._yield_to_a_successor()  # it may have deleted them while this learner was frozen
+            raise
+
+    async def watch_for_a_successor(self) -> NoReturn:
+        """Kafka tells a learner that it is fenced only when it writes, and one that waits for steps may never write."""
+        topics = Topics(self._config.run.name)
+        while True:
+            await asyncio.sleep(_WATCH_EVERY)
+            end = (await self._log.held_offsets(topics.weights))[0].stop
+            if end > self.ledger.next_offset + 1:  # the marker that ends a transaction has an offset too
+                # A ledger of its own is read, or a commit that is under way would be applied twice.
+                self._yield_if_taken(await Ledger.read(self._log, topics, history=False))
 
     async def announce(self, version: Version) -> None:
         config = self._config
@@ -65,7 +80,10 @@ class Tenure:
 
     async def _yield_to_a_successor(self) -> None:
         await self.ledger.read_on(self._log)
-        if (opened := self.ledger.opened) is None:
+        self._yield_if_taken(self.ledger)
+
+    def _yield_if_taken(self, ledger: Ledger) -> None:
+        if (opened := ledger.opened) is None:
             return
         if opened.run_id != self._run_id or (self._is_announced and opened.learner != self._id):
             raise FencedError

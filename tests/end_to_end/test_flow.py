@@ -30,7 +30,7 @@ from stream_rl.stream.events import (
 )
 from stream_rl.worker import loop as worker
 from tests.support.batches import weights_of
-from tests.support.cluster import Cluster, running, until
+from tests.support.cluster import running, until
 from tests.support.commands import metrics
 
 GOOD = {"question": "fine"}
@@ -39,11 +39,6 @@ GOOD = {"question": "fine"}
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
     monkeypatch.setattr(worker, "_RETRY_DELAY", 0.05)
-
-
-@pytest.fixture
-def cluster(make_config):
-    return lambda *overrides, log=None: Cluster(make_config(*overrides), log)
 
 
 def final_weights(cluster):

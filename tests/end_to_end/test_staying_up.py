@@ -19,7 +19,7 @@ from stream_rl.stream.events import AttemptStarted, EpisodeEnded
 from stream_rl.update.updater import Updater
 from stream_rl.weights.store import StoreError, WeightStore
 from stream_rl.worker import health
-from tests.support.cluster import Cluster, running, until
+from tests.support.cluster import running, until
 
 GOOD = {"question": "fine"}
 
@@ -29,11 +29,6 @@ def quick(monkeypatch):
     monkeypatch.setattr("stream_rl.worker.loop._RETRY_DELAY", 0.05)
     monkeypatch.setattr(learner_loop, "_CHORES_EVERY", 0.3)
     monkeypatch.setattr(health, "_LONGEST_WAIT", 0.1)
-
-
-@pytest.fixture
-def cluster(make_config):
-    return lambda *overrides, log=None: Cluster(make_config(*overrides), log)
 
 
 def rows(run):

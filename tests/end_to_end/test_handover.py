@@ -1,0 +1,72 @@
+"""What one learner leaves to the next, and how it learns that there is a next."""
+
+import asyncio
+
+import pytest
+
+from stream_rl.broker.log import FencedError, RecordsGoneError
+from stream_rl.learner import tenure
+from stream_rl.learner.backend import Backend
+from stream_rl.learner.feed import Feed
+from stream_rl.stream.events import READY, Group
+from tests.support.cluster import running, until
+
+TASK = {"question": "fine"}
+
+
+async def has_a_learner(run, other_than=None):
+    opened = (await run.ledger()).opened
+    return opened is not None and opened.learner != other_than and opened.learner
+
+
+async def test_a_learner_that_has_nothing_to_write_still_yields_to_the_next(cluster, monkeypatch):
+    monkeypatch.setattr(tenure, "_WATCH_EVERY", 0.05)
+    monkeypatch.setattr(tenure, "_SUCCESSOR_GRACE", 0)
+    run = cluster("data.train=null", "data.val=null")
+    async with running(run.learner()) as (first,):
+        await until(lambda: has_a_learner(run))
+        await asyncio.sleep(0.3)
+        assert not first.done()
+        async with running(run.learner()) as (second,):
+            with pytest.raises(FencedError):
+                await asyncio.wait_for(first, 30)
+            assert not second.done()
+
+
+async def test_a_learner_whose_successor_deleted_its_records_says_that_it_was_replaced(cluster, monkeypatch):
+    async def frozen_and_then_overtaken(self, follow=Feed.follow):
+        monkeypatch.setattr(Feed, "follow", follow)
+        name = await has_a_learner(run)
+        frozen.set()
+        await until(lambda: has_a_learner(run, other_than=name))
+        raise RecordsGoneError("They are gone.")
+
+    run, frozen = cluster("data.train=null", "data.val=null"), asyncio.Event()
+    monkeypatch.setattr(Feed, "follow", frozen_and_then_overtaken)
+    async with running(run.learner()) as (first,):
+        await frozen.wait()
+        async with running(run.learner()):
+            with pytest.raises(FencedError):
+                await first
+
+
+async def test_a_task_that_just_misses_a_short_first_batch_survives_a_restart(cluster, monkeypatch):
+    async def admitted():
+        return await run.events(Group, run.topics.ready, READY)
+
+    async def update_while_a_task_comes(*arguments, update=Backend.update):
+        monkeypatch.setattr(Backend, "update", update)
+        await run.publish(TASK)
+        while len(await admitted()) < 2:
+            await asyncio.sleep(0.01)
+        return await update(*arguments)
+
+    settings = "data.train=null", "data.val=null", "train.batch_timeout=0.1", "rollout.max_staleness=1"
+    run = cluster(*settings, "train.updates=2")
+    monkeypatch.setattr(Backend, "update", update_while_a_task_comes)
+    await run.publish(TASK)
+    async with running(run.learner(), run.worker()):
+        await run.until_version(1)
+    assert [group.last_version for group in await admitted()] == [0, 1]
+    report = await run.run(timeout=30)
+    assert (report.trained + report.no_signal, report.breaches) == (2, [])

@@ -6,6 +6,7 @@ import pytest
 from stream_rl.broker.log import OutageError
 from stream_rl.broker.memory import MemoryLog
 from stream_rl.broker.ordered import OrderedWriter
+from stream_rl.errors import StreamRLError
 from stream_rl.learner import keeper
 from stream_rl.learner.batcher import Batcher
 from stream_rl.learner.feed import Feed
@@ -133,7 +134,7 @@ def test_a_planted_bug_is_caught(monkeypatch, bug):
         for seed in range(1000):
             try:
                 simulate(seed)
-            except AssertionError as error:
+            except (AssertionError, StreamRLError) as error:
                 yield str(error)
 
     assert any(re.search(symptom, found) for found in symptoms())  # a bug may also show in other ways

@@ -152,7 +152,7 @@ class Backend:
 
     save_model = prune
 
-    async def checkpoint(self, number: int) -> int:
+    async def checkpoint(self, number: int, wait: bool = True) -> int:
         return number
 
     async def is_in_store(self, version: Version) -> bool:

@@ -5,11 +5,12 @@ import functools
 import gc
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from stream_rl.concurrency import CallThread, in_thread
+from stream_rl.concurrency import CallThread, in_thread, start_thread
 from stream_rl.config import Config
 from stream_rl.cpu.allocator import return_freed_memory
 from stream_rl.errors import StreamRLError
@@ -21,7 +22,7 @@ from stream_rl.model.loading import load_model
 from stream_rl.retrying import Reminder, retry
 from stream_rl.run_folder import RollbackRequest, RunFolder
 from stream_rl.stream.ledger_events import Probe, Version
-from stream_rl.update.checkpoints import Checkpoints
+from stream_rl.update.checkpoints import Checkpoints, Collect
 from stream_rl.update.export import write_model
 from stream_rl.update.hyperparameters import Hyperparameters
 from stream_rl.update.ranks import Ranks
@@ -60,6 +61,8 @@ class Backend:
         self._version: int | None = None
         """The version of the weights in memory."""
         self._saved: int | None = None
+        self._writing: Future[None] | None = None
+        self._has_host_memory_to_spare = ranks.device.type == "cuda"
         self._memory = MemoryLimit(self._folder.path / "memory-limit.json", config.learner.max_tokens_per_row)
         self.pinned: set[int] = set()
         """Checkpoints to keep besides the last two and the best."""
@@ -85,6 +88,7 @@ class Backend:
         """Get as near to this version as memory or a checkpoint allows, and return the version reached."""
 
         def restore() -> int:
+            self._finish_writing()
             if self._version and (at_most is None or self._version > at_most):
                 self._start_over()
             if not self._version:
@@ -99,6 +103,7 @@ class Backend:
         """Take the weights and optimiser state of version `to` as those of version `number`."""
 
         def roll_back() -> None:
+            self._finish_writing()
             if to:
                 self._checkpoints.verified(to)  # before anything is given up
             self._start_over()
@@ -131,6 +136,8 @@ class Backend:
         live = sum(assembled.is_live for assembled in batch)
 
         def update() -> UpdateResult:
+            if self._writing and self._writing.done():
+                self._finish_writing()
             self._version, usual = number, torch.get_num_threads()
             torch.set_num_threads(threads or usual)
             try:
@@ -160,17 +167,27 @@ class Backend:
     async def is_in_store(self, version: Version) -> bool:
         return version.files is None or await self._with_store(self._store.holds, version.files)
 
-    async def checkpoint(self, number: int) -> int:
-        """Return the version that a restart would begin at if this checkpoint were damaged."""
+    async def checkpoint(self, number: int, *, wait: bool = True) -> int:
+        """Return the version that a restart would begin at if this checkpoint were damaged, or never finished.
+
+        Without `wait`, a learner on a GPU goes on training while a copy in host memory is written.
+        """
 
         def save() -> int:
+            self._finish_writing()
             if self._saved != number:
                 assert self._version == number
-                keep = {*self.pinned, self._folder.best_version() or 0}
-                self._checkpoints.save(self._updater.state, number, self._companions, keep)
+                state, keep = self._updater.state, {*self.pinned, self._folder.best_version() or 0}
+                if wait or not self._has_host_memory_to_spare:
+                    write(state.collect, keep)
+                else:
+                    self._writing = start_thread(write, state.copy().pop, keep)
                 self._saved = number
-                return_freed_memory()
             return max((version for version in self._checkpoints.versions() if version < number), default=0)
+
+        def write(collect: Collect, keep: set[int]) -> None:
+            self._checkpoints.save(collect, number, self._companions, keep)
+            return_freed_memory()
 
         return await self._thread.call(save)
 
@@ -184,6 +201,13 @@ class Backend:
         return await retry(
             lambda: self._store_thread.call(call, *arguments), StoreError, longest_wait=10, on_failure=waiting
         )
+
+    def _finish_writing(self) -> None:
+        """Wait for the checkpoint that is being written, and raise its error."""
+        writing, self._writing = self._writing, None
+        if writing and (error := writing.exception()):
+            self._saved = None
+            raise error
 
     def _start_over(self) -> None:
         if self._version is not None:

@@ -37,11 +37,11 @@ class Keeper:
         """An idle run saves now and then, so that its last snapshot stays within a topic's retention."""
         return self._now() - self._saved_at > _REFRESH_EVERY
 
-    async def save(self) -> None:
+    async def save(self, *, wait: bool = True) -> None:
         """Call it only while the weights in memory are those of the ledger's version."""
         version = self._tenure.ledger.version.number
         self._backend.pinned = self._tenure.ledger.pinned
-        fallback = await self._backend.checkpoint(version) if version else 0
+        fallback = await self._backend.checkpoint(version, wait=wait) if version else 0
         await self.snapshot()
         self._saved_at = self._now()
         if (keep := self._config.kafka.keep_updates) is not None:

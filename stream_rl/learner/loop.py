@@ -103,7 +103,7 @@ class Learner:
         self._recovery = Recovery(config, log, self._tenure, backend, reporter)
         self._updating = asyncio.Lock()
         """It is held from the start of an update until that has been handed over and any checkpoint is saved."""
-        self._is_training = False
+        self._may_save = False
         self._feed: Feed
         self._keeper: Keeper
         self._releaser: Releaser
@@ -147,13 +147,13 @@ class Learner:
             await self._recover(partitions)
             feed, held_out = self._feed, self._data.val
             self._releaser = Releaser(self._config, self._tenure, feed, self._backend, self._reporter, held_out)
-            self._is_training = True
+            self._may_save = True
             try:
                 watches = self._watch_for_changes(), self._watch_the_store(), self._account_for_skipped()
                 successor = self._tenure.watch_for_a_successor()
                 await run_beside(self._train(), self._release(), feed.follow(), successor, *watches)
             finally:
-                self._is_training = False
+                self._may_save = False
 
     async def _train(self) -> None:
         train, releaser, number = self._config.train, self._releaser, self._ledger.version.number
@@ -163,16 +163,18 @@ class Learner:
             batch = await self._next_batch(number)
             async with self._updating:
                 self._reporter.status = "training"
+                self._may_save = False  # if the session fails now, these weights never become a version
                 result = await self._backend.update(batch, hyper, number)
                 draft = await self._backend.draft(number) if result.changed else None
 
                 self._reporter.status = lambda: validation_progress(self._feed)
                 await releaser.hand_over(ComputedUpdate(number, batch, hyper, result, draft))
+                self._may_save = True
                 checkpoint_is_due = number % train.checkpoint_every == 0 or releaser.wants_to_validate(number)
                 if checkpoint_is_due or draft is None or number == train.updates:  # the last two may end the run
                     await releaser.committed.wait()
                 if checkpoint_is_due:
-                    await self._keeper.save()
+                    await self._keeper.save(wait=False)
 
         self._reporter.status = lambda: validation_progress(self._feed)
         await run_both(self._backend.save_model(number), releaser.validated.wait())
@@ -247,9 +249,9 @@ class Learner:
         """An update that is under way is finished first, since only a committed version may have a checkpoint."""
         try:
             async with asyncio.timeout(grace), self._updating:
-                if self._is_training:
+                if self._may_save:
                     await self._releaser.committed.wait()
-                if self._is_training:  # the session may have failed meanwhile
+                if self._may_save:  # the session may have failed meanwhile
                     await self._keeper.save()
         except (TimeoutError, StreamRLError) as error:
             cause = describe(error) if isinstance(error, StreamRLError) else f"that took more than {grace:g} s"

@@ -30,7 +30,8 @@ class LanguageModel(torch.nn.Module):
         self.takes_trees = False
         """If not, every sequence needs a row of its own."""
         self._attention_shapes: set[AttentionShape] = set()
-        self._sparse = False
+        self.is_sparse = False
+        """Whether long rows use the block-sparse kernel."""
         self._try_trees()
 
     @property
@@ -51,8 +52,15 @@ class LanguageModel(torch.nn.Module):
         for layer in self.layers:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
+    def freeze_unused(self) -> None:
+        """A tower for images or sound gets no gradient from text, and DDP would wait for one."""
+        if self.config is not self.model.config:
+            used = {*self.model.get_decoder().parameters(), *self.model.get_output_embeddings().parameters()}
+            for parameter in set(self.model.parameters()) - used:
+                parameter.requires_grad_(False)
+
     def try_sparse_attention(self, dtype: torch.dtype) -> None:
-        self._sparse = self.takes_trees and sparse_attention.works(self._attention_shapes, dtype, self.device)
+        self.is_sparse = self.takes_trees and sparse_attention.works(self._attention_shapes, dtype, self.device)
 
     def hidden(self, tokens: Tensor, depth: Tensor, attention: TreeAttention) -> Tensor:
         """The body's output, [tokens, hidden]."""
@@ -62,7 +70,7 @@ class LanguageModel(torch.nn.Module):
 
     def tree_hidden(self, tree: TokenTree) -> Tensor:
         tokens, depth = (torch.as_tensor(array, device=self.device) for array in (tree.tokens, tree.depth))
-        kind = SparseTreeAttention if self._sparse and len(tokens) > _SPARSE_ABOVE else WholeTreeAttention
+        kind = SparseTreeAttention if self.is_sparse and len(tokens) > _SPARSE_ABOVE else WholeTreeAttention
         return self.hidden(tokens, depth, kind(tree, self.device))
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Loading a model and its tokenizer onto the right device."""
 
+import copy
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,6 +27,13 @@ def load_model(folder: Path, dtype: str) -> Any:
             return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).eval()
         except (OSError, ValueError, SafetensorError) as error:
             raise InputError(f"Cannot load {folder} as a causal language model: {describe(error)[:300]}") from None
+
+
+def model_with(like: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """A second model of the same kind on the CPU, from tensors that are named as in its checkpoint."""
+    with _loading:
+        config = copy.deepcopy(like.config)
+        return type(like).from_pretrained(None, config=config, state_dict=tensors, dtype=like.dtype)
 
 
 def load_tokenizer(folder: Path) -> Any:

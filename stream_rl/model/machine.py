@@ -13,6 +13,8 @@ def for_this_machine(config: ModelConfig) -> ModelConfig:
     device = next(name for name in available if available[name]) if config.device == "auto" else config.device
     if not available[device]:
         raise InputError(f"model.device is {device}, but torch finds no such device.")
+    if device == "cuda":  # cuDNN plans each new shape for about half a second, and nearly every call has a new one
+        torch.backends.cuda.enable_cudnn_sdp(False)
     if config.dtype != "auto":
         return replace(config, device=device)
     return replace(

@@ -67,7 +67,7 @@ class SparseTreeAttention:
 
 
 def works(shapes: Iterable[AttentionShape], dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether the kernel compiles here, and gives the outputs and gradients of the plain blocks."""
+    """Whether the kernel compiles as training calls it, and gives the outputs and gradients of the plain blocks."""
     trunk = np.zeros(2 * BLOCK + 9, np.int64)
     trees = [TokenTree.build([np.r_[trunk, [n] * size] for n in (1, 2)])[0] for size in (BLOCK + 5, 3 * BLOCK)]
     try:
@@ -89,15 +89,20 @@ def _results(
 ) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
     inputs = [
-        torch.randn(tokens, heads, shape.head_dim, generator=generator).to(device, dtype).requires_grad_()
-        for heads in (shape.heads, shape.key_heads, shape.key_heads)
+        torch.randn(tokens, heads, shape.head_dim, generator=generator).to(device, kind).requires_grad_()
+        for heads, kind in ((shape.heads, torch.float32), (shape.key_heads, torch.float32), (shape.key_heads, dtype))
     ]
-    output = attention(*inputs, None, shape.window)
-    return [output, *torch.autograd.grad(output.square().sum() / 4, inputs)]
+    with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+        output = attention(*inputs, None, shape.window)
+        with torch.no_grad():  # a reference model and a critic call it so, and that is another kernel
+            evaluated = attention(*inputs, None, shape.window)
+    return [output, evaluated, *torch.autograd.grad(output.square().sum() / 4, inputs)]
 
 
 @functools.cache
 def _kernel() -> Any:
+    # Each window is compiled with and without gradients, for one length and then for any. Past the limit it raises.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     return torch.compile(flex_attention, fullgraph=True)
 
 

@@ -2,12 +2,13 @@
 
 import logging
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import msgspec
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from stream_rl.errors import StreamRLError, describe
 from stream_rl.model.loading import WEIGHTS_FILE
@@ -15,6 +16,8 @@ from stream_rl.run_folder import checkpoint_versions
 from stream_rl.storage import atomic_folder, checksum, remove_drafts
 from stream_rl.update.state import Part, State
 
+Collect = Callable[[Part], dict[str, Tensor]]
+"""Gives one part of the state. Each is asked for once, so only one need be in host memory at a time."""
 FORMAT = 1
 _KEPT = 2
 _MANIFEST = "checkpoint.json"
@@ -48,13 +51,13 @@ class Checkpoints:
     def versions(self) -> list[int]:
         return checkpoint_versions(self._folder)
 
-    def save(self, state: State, version: int, beside: Mapping[str, bytes], keep: Collection[int] = ()) -> None:
+    def save(self, collect: Collect, version: int, beside: Mapping[str, bytes], keep: Collection[int] = ()) -> None:
         """Once this one is whole, all are deleted but for the last two and those to `keep`."""
         try:
             remove_drafts(self._folder)
             with atomic_folder(self._path(version)) as draft:
                 for part, file in self._files.items():
-                    if (tensors := state.collect(part)) or part != "critic":
+                    if (tensors := collect(part)) or part != "critic":
                         save_file(tensors, draft / file, metadata={"format": "pt"})
                 for file, content in beside.items():
                     (draft / file).write_bytes(content)

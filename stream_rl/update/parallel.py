@@ -24,6 +24,11 @@ class Parallel:
         if not self._sharded and any(parameter.requires_grad for parameter in policy.parameters()):
             self._module = ranks.accelerator.prepare(policy)
 
+    @property
+    def keeps_gradients(self) -> bool:
+        """Under DDP they are views of the buffers that it exchanges. New ones would take as much memory again."""
+        return self._ranks.count > 1 and not self._sharded
+
     def __call__(self, row: Row, temperature: float, *, entropy_gradient: bool) -> PolicyOutput:
         with self._ranks.autocast():
             output: PolicyOutput = self._module(row, temperature, entropy_gradient=entropy_gradient)

@@ -10,6 +10,8 @@ from stream_rl.model.language_model import LanguageModel
 from stream_rl.update.packing import Row
 
 _LOGITS_PER_CHUNK = 2**25
+_BYTES_PER_LOGIT = 16
+"""Four float32 copies of a chunk's logits are alive at once."""
 
 
 class PolicyOutput(NamedTuple):
@@ -46,7 +48,7 @@ class Policy(torch.nn.Module):
 
         nodes, node_of_token = np.unique(row.parents, return_inverse=True)
         hidden = self.model.tree_hidden(row.tree)[tensor(nodes)]
-        size = max(1, _LOGITS_PER_CHUNK // self.model.vocabulary)
+        size = max(1, _logits_per_chunk(self.model.device) // self.model.vocabulary)
         outputs, order = [], []
         # Only the last chunk's logits are kept for the backward pass, so that one is made a full one.
         bounds = [0, *range(len(nodes), 0, -size)[::-1]]
@@ -60,3 +62,10 @@ class Policy(torch.nn.Module):
         logprobs, entropy = (torch.cat(parts)[restore] for parts in zip(*outputs, strict=True))
         values = None if self.value_head is None else self.value_head(hidden).float()[tensor(node_of_token), 0]
         return PolicyOutput(logprobs, entropy, values)
+
+
+def _logits_per_chunk(device: torch.device) -> int:
+    """Each chunk reads the whole head and writes its whole gradient, so a GPU gives one a tenth of its memory."""
+    if device.type != "cuda":
+        return _LOGITS_PER_CHUNK
+    return int(torch.cuda.get_device_properties(device).total_memory) // 10 // _BYTES_PER_LOGIT

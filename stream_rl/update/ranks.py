@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor
 
 from stream_rl.config.schema import ModelConfig
@@ -28,7 +28,8 @@ class Ranks:
     def __init__(self, config: ModelConfig) -> None:
         config = for_this_machine(config)
         self.dtype: str = config.dtype
-        self.accelerator = Accelerator(cpu=config.device == "cpu", mixed_precision="no")
+        ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
+        self.accelerator = Accelerator(cpu=config.device == "cpu", mixed_precision="no", kwargs_handlers=[ddp])
         self.count: int = self.accelerator.num_processes
         self.index: int = self.accelerator.process_index
         self.device = torch.device("cpu") if self.accelerator.device.type == "cpu" else self.accelerator.device

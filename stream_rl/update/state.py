@@ -1,13 +1,16 @@
 """What training changes, weights and optimiser state, as whole tensors on rank 0: the same for any number of ranks."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
 from stream_rl.errors import StreamRLError
+from stream_rl.model.lora import trained_parameters
+from stream_rl.model.published import as_published, by_layer
 from stream_rl.update.parallel import like, whole
 from stream_rl.update.ranks import Call, Ranks
 from stream_rl.weights.snapshot import Snapshot
@@ -16,8 +19,9 @@ Part = Literal["weights", "critic", "optimizer"]
 
 
 class State:
-    def __init__(self, weights: dict[str, Tensor], critic: dict[str, Tensor], ranks: Ranks) -> None:
-        self._weights = weights
+    def __init__(self, model: Any, critic: dict[str, Tensor], ranks: Ranks) -> None:
+        self._model = model
+        self._weights = weights = trained_parameters(model)
         self._critic = critic
         self._ranks = ranks
         self.optimizer = torch.optim.AdamW([{"params": list(g.values())} for g in (weights, critic) if g], fused=True)
@@ -25,21 +29,25 @@ class State:
     def snapshot(self) -> Snapshot:
         """A copy of the weights as workers get them, so that the next update may start while it is published."""
         self._ranks.announce(Call("state.snapshot"))
-        wanted = self._weights if self._ranks.index == 0 else {}
-        snapshot = Snapshot({name: parameter.shape for name, parameter in wanted.items()}, self._ranks.dtype)
-        for name, parameter in self._weights.items():
-            tensor = whole(parameter)
-            if wanted:
+        is_mine = self._ranks.index == 0
+        snapshot = Snapshot(self._published_shapes if is_mine else {}, self._ranks.dtype)
+        for names in by_layer(self._weights):
+            layer = {name: whole(self._weights[name]) for name in names}
+            for name, tensor in as_published(self._model, layer).items() if is_mine else ():
                 snapshot.fill(name, tensor)
         return snapshot
 
-    def collect(self, part: Part) -> dict[str, Tensor]:
+    def copy(self) -> dict[Part, dict[str, Tensor]]:
+        """All of it in host memory, where later updates leave it alone."""
+        return {part: self.collect(part, copy=True) for part in get_args(Part)}
+
+    def collect(self, part: Part, *, copy: bool = False) -> dict[str, Tensor]:
         self._ranks.announce(Call("state.collect", (part,)))
         collected = {}
         for name, sharded in self._tensors(part).items():
             tensor = whole(sharded)
             if self._ranks.index == 0:
-                collected[name] = tensor.cpu().contiguous()
+                collected[name] = tensor.to("cpu", copy=copy).contiguous()
         return collected
 
     def load(self, part: Part, tensors: Mapping[str, Tensor]) -> None:
@@ -63,6 +71,11 @@ class State:
             else:
                 moments[parameter][key] = tensor.to(parameter.device) if key == "step" else like(parameter, tensor)
         self.optimizer.state.update(moments)
+
+    @functools.cached_property
+    def _published_shapes(self) -> dict[str, torch.Size]:
+        blanks = {name: torch.empty(weight.shape, device="meta") for name, weight in self._weights.items()}
+        return {name: blank.shape for name, blank in as_published(self._model, blanks).items()}
 
     def _tensors(self, part: Part) -> Mapping[str, Tensor]:
         if part != "optimizer":

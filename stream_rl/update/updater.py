@@ -12,10 +12,12 @@ import torch
 
 from stream_rl.config import Config
 from stream_rl.config.learning import AlgorithmConfig
+from stream_rl.cpu.allocator import return_freed_memory
 from stream_rl.cpu.models import tune_for_training
 from stream_rl.episodes import Episode
 from stream_rl.model.language_model import LanguageModel
-from stream_rl.model.lora import add_adapters, trained_parameters
+from stream_rl.model.lora import add_adapters
+from stream_rl.model.precision import compute_in_bfloat16
 from stream_rl.update import credit
 from stream_rl.update.hyperparameters import Hyperparameters
 from stream_rl.update.objective import is_regularised, policy_loss, row_loss
@@ -50,6 +52,9 @@ class Updater:
         self._settings = config.learner
         self._load_model = load_model
         self.model = LanguageModel(add_adapters(load_model(), config.model.lora, config.run.seed))
+        self.model.freeze_unused()
+        if ranks.dtype == "bfloat16":
+            compute_in_bfloat16(self.model.model)
         on_gpu, checkpointing = ranks.device.type == "cuda", config.learner.activation_checkpointing
         if on_gpu if checkpointing is None else checkpointing:
             self.model.checkpoint_layers()
@@ -63,7 +68,7 @@ class Updater:
             self.model.try_sparse_attention(getattr(torch, ranks.dtype))
         head = policy.value_head
         critic: dict[str, torch.Tensor] = {} if head is None else dict(head.named_parameters("value_head"))
-        self.state = State(trained_parameters(self.model.model), critic, ranks)
+        self.state = State(self.model.model, critic, ranks)
         self.optimizer = self.state.optimizer
 
     @classmethod
@@ -76,6 +81,8 @@ class Updater:
                 updater = cls(load_model, config, ranks)
             else:
                 operator.attrgetter(call.method)(updater)(*call.arguments)
+            if call.method != "update":
+                return_freed_memory()
 
     def score(self, tokens: Sequence[int]) -> list[float]:
         """The log-probability of each token after the first."""
@@ -119,7 +126,7 @@ class Updater:
             if np.isfinite(norm):
                 self.optimizer.step()
                 norms.append(norm)
-            self.optimizer.zero_grad()
+            self.optimizer.zero_grad(set_to_none=not self._policy.keeps_gradients)
 
         trained_tokens = sum(sizes)
         metrics = {"trained_tokens": trained_tokens, "refused_steps": count * train.epochs - len(norms)}
@@ -149,7 +156,12 @@ class Updater:
     @functools.cached_property
     def _reference(self) -> Parallel:
         model = LanguageModel(self._load_model().requires_grad_(False))
-        return Parallel(Policy(model), self._ranks, fsdp=self._settings.fsdp)
+        model.is_sparse = self.model.is_sparse
+        if self._ranks.dtype == "bfloat16":
+            compute_in_bfloat16(model.model)
+        reference = Parallel(Policy(model), self._ranks, fsdp=self._settings.fsdp)
+        return_freed_memory()
+        return reference
 
     def _split(self, samples: list[Sample]) -> list[list[Sample]]:
         return split_samples(

@@ -31,10 +31,10 @@ class WeightCache:
         if held is None or not _leads_to(held, files) or not weights.exists() or weights.stat().st_nlink > 1:
             held = self._download(files)
         if missing := files.deltas[len(held.deltas) :]:
+            # It is not flushed: even a small delta touches nearly every page, and no later process trusts this file.
             content = np.memmap(weights, np.uint8)
             for part in missing:
                 delta.apply(self._read(part), content)
-            content.flush()
             _check(checksum(weights), missing[-1].rebuilt_blake3, f"{names[0]}, rebuilt with {missing[-1].folder},")
         self._held = files
         return self._folder

@@ -37,7 +37,8 @@ class Snapshot:
         self.tensors = {name: part.view(*shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
 
     def fill(self, name: str, tensor: Tensor) -> None:
-        self.tensors[name].copy_(tensor.detach())
+        place, tensor = self.tensors[name], tensor.detach()
+        place.copy_(tensor if tensor.is_cpu else tensor.to(place.dtype))  # half as much then crosses the bus
 
     def checksum(self) -> str:
         return checksum(self.content.data)

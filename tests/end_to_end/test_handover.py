@@ -1,15 +1,22 @@
 """What one learner leaves to the next, and how it learns that there is a next."""
 
 import asyncio
+import threading
 
 import pytest
+from transformers import AutoModelForCausalLM
 
-from stream_rl.broker.log import FencedError, RecordsGoneError
+from stream_rl.broker.log import FencedError, OutageError, RecordsGoneError
 from stream_rl.learner import tenure
 from stream_rl.learner.backend import Backend
 from stream_rl.learner.feed import Feed
+from stream_rl.learner.releaser import Releaser
+from stream_rl.run_folder import RunFolder, checkpoint_versions
 from stream_rl.stream.events import READY, Group
+from stream_rl.update.checkpoints import Checkpoints
+from stream_rl.update.export import export
 from tests.support.cluster import running, until
+from tests.support.models import stock_logprobs
 
 TASK = {"question": "fine"}
 
@@ -70,3 +77,41 @@ async def test_a_task_that_just_misses_a_short_first_batch_survives_a_restart(cl
     assert [group.last_version for group in await admitted()] == [0, 1]
     report = await run.run(timeout=30)
     assert (report.trained + report.no_signal, report.breaches) == (2, [])
+
+
+async def test_a_stop_saves_nothing_of_an_update_that_was_never_committed(cluster, monkeypatch):
+    async def stopped_and_then_cut_off(self, update, hand_over=Releaser.hand_over):
+        if update.number == 1:
+            return await hand_over(self, update)
+        await self.committed.wait()
+        learner.cancel()
+        await asyncio.sleep(0.05)
+        raise OutageError("The broker is away.")
+
+    run = cluster()
+    monkeypatch.setattr(Releaser, "hand_over", stopped_and_then_cut_off)
+    async with running(run.learner(grace=5), run.worker()) as (learner, _):
+        await asyncio.wait([learner])
+        assert learner.cancelled()
+    assert checkpoint_versions(RunFolder(run.config).checkpoints) == []
+
+
+async def test_training_goes_on_while_a_checkpoint_is_written_and_leaves_it_as_it_was(cluster, monkeypatch):
+    def save_late(self, collect, version, *rest, save=Checkpoints.save):
+        assert version != 2 or updated_again.wait(30)
+        save(self, collect, version, *rest)
+
+    async def update(self, batch, hyper, number, update=Backend.update):
+        self._has_host_memory_to_spare = True  # as on a GPU
+        result = await update(self, batch, hyper, number)
+        if number == 3:
+            updated_again.set()
+        return result
+
+    run, updated_again = cluster("train.checkpoint_every=2"), threading.Event()
+    monkeypatch.setattr(Checkpoints, "save", save_late)
+    monkeypatch.setattr(Backend, "update", update)
+    await run.run()
+    probe = (await run.ledger()).updates[2].version.probe
+    model = AutoModelForCausalLM.from_pretrained(export(run.config, "2", None)[1])
+    assert stock_logprobs(model, probe.tokens).tolist() == pytest.approx(probe.logprobs, abs=1e-4)

@@ -88,7 +88,7 @@ class Backend:
         kept = {int(version.files.folder) for version in (committed, served) if version.files}
         self.disk.files = {files: at for files, at in self.disk.files.items() if at > committed.number or files in kept}
 
-    async def checkpoint(self, number):
+    async def checkpoint(self, number, wait=True):
         await self.connection.cross()
         self.disk.checkpoints[number] = self.weights
         return max(version for version in self.disk.checkpoints if version < number)

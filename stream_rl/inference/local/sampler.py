@@ -19,8 +19,9 @@ from stream_rl.inference.base import Reply, Request, SamplerError
 from stream_rl.inference.local.decoders import Decoder, PlainDecoder, Sequence, TreeDecoder
 from stream_rl.inference.local.drawing import draw
 from stream_rl.model.language_model import LanguageModel
-from stream_rl.model.loading import WEIGHTS_FILE, copy_weights, end_token_ids, load_model
-from stream_rl.model.lora import ADAPTER_FILE, add_adapters, trained_parameters
+from stream_rl.model.loading import WEIGHTS_FILE, end_token_ids, load_model
+from stream_rl.model.lora import ADAPTER_FILE, add_adapters
+from stream_rl.model.published import load_published
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ class TransformersSampler:
     async def load(self, folder: Path | None) -> None:
         if folder is not None:
             file = folder / (ADAPTER_FILE if (folder / ADAPTER_FILE).exists() else WEIGHTS_FILE)
-            await self._thread.call(copy_weights, file, trained_parameters(self._model.model))
+            await self._thread.call(load_published, file, self._model.model)
             self._decoder.weights_changed(list(self._generations))
 
     async def score(self, tokens: abc.Sequence[int]) -> list[float]:

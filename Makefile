@@ -1,10 +1,11 @@
 # Needs only Python 3.11 or later. Everything is installed into .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+CHECK_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt
 
-.PHONY: install demo demo-live test test-all test-slow test-vllm chaos simulate bench-trl lint generated pins
+.PHONY: install demo demo-live test test-all test-slow test-vllm chaos simulate gpu-check gpu-wheels bench-trl lint generated pins
 
 install: .venv/installed
 
@@ -32,6 +33,21 @@ chaos: .venv/installed-dev
 
 simulate: .venv/installed-dev
 	$(BIN)/python -m tests.simulation $(or $(ARGS),5000)
+
+# It installs nothing into the Python that it uses, and downloads nothing. docs/gpus.md says what it checks.
+gpu-check: $(if $(wildcard build/gpu-wheels),build/gpu-packages)
+	$(if $<,PYTHONPATH=$(CURDIR)/$< )$(CHECK_PYTHON) -m tests.gpu_check --device $(or $(DEVICE),cuda) $(ARGS)
+
+# For a machine that has PyTorch and no network. FOR_PYTHON is that machine's version. antlr has no wheel on PyPI.
+gpu-wheels:
+	rm -rf build/gpu-wheels
+	$(PYTHON) -m pip wheel --quiet --no-deps --constraint constraints.txt --wheel-dir build/gpu-wheels antlr4-python3-runtime peft
+	$(PYTHON) -m pip download --quiet --constraint constraints.txt --find-links build/gpu-wheels --dest build/gpu-wheels \
+		--only-binary :all: $(if $(FOR_PYTHON),--python-version $(FOR_PYTHON)) --requirement tests/gpu_check/requirements.txt
+
+build/gpu-packages: build/gpu-wheels
+	rm -rf $@
+	$(CHECK_PYTHON) -m pip install --quiet --no-index --no-deps --target $@ $</*.whl
 
 bench-trl: .venv/installed-dev .venv-trl/installed
 	$(BIN)/python benchmarks/versus_trl.py $(ARGS)

@@ -4,7 +4,7 @@
 # vLLM's control routes load weights and ask for no key. So a server publishes no port, and shares its network with
 # its one worker alone.
 x-vllm: &vllm
-  image: vllm/vllm-openai:v0.33.0
+  image: vllm/vllm-openai:v0.32.0
   restart: unless-stopped
   shm_size: 8gb
   command: >-

@@ -121,7 +121,7 @@ def worker(config_path: ConfigPath, overrides: Overrides = None, json_logs: Json
     async def serve(log: KafkaLog) -> None:
         from stream_rl.worker.loop import run_worker
 
-        await run_beside(run_worker(config, log), notices.beat())
+        await run_beside(run_worker(config, log, notices.say_sampler_is_up), notices.beat())
 
     with command(service=True, json_logs=json_logs):
         config = config_from(config_path, overrides)
@@ -135,7 +135,7 @@ def serve(config_path: ConfigPath, overrides: Overrides = None, json_logs: JsonL
     async def answer(log: KafkaLog) -> None:
         from stream_rl.gateway.loop import run_gateway
 
-        await run_beside(run_gateway(config, log), notices.beat())
+        await run_beside(run_gateway(config, log, notices.say_sampler_is_up), notices.beat())
 
     with command(service=True, json_logs=json_logs):
         config = config_from(config_path, overrides)

@@ -155,7 +155,7 @@ class RolloutConfig(Section, frozen=True):
     tensor_parallel: Count = 1
     """How many GPUs each vLLM server gets that a worker starts."""
     gpu_memory: Share | None = None
-    """The share of a GPU's memory that this server takes. By default vLLM decides; beside the learner it is 0.3."""
+    """The share of a GPU's memory that this server takes. By default it is 0.9, or 0.3 beside the learner."""
     vllm_args: list[str] = []
     """Further arguments for this server, as in `[--max-num-seqs=512]`."""
 

@@ -6,6 +6,7 @@ routes.py takes the requests, traffic.py answers them, recorder.py writes to the
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 from stream_rl.broker.log import Log
 from stream_rl.chat_api.server import listening
@@ -32,7 +33,7 @@ _GRACE = 8.0
 logger = logging.getLogger(__name__)
 
 
-async def run_gateway(config: Config, log: Log) -> None:
+async def run_gateway(config: Config, log: Log, on_sampler_up: Callable[[], None] = lambda: None) -> None:
     """It goes on after the run has ended, and serves that run's last version."""
     require_trainable(config)
     keys, metrics = Keys.for_serving(config.serve), GatewayMetrics()
@@ -43,6 +44,7 @@ async def run_gateway(config: Config, log: Log) -> None:
         try:
             with cached_weights(config) as fetch:
                 await policy.sampler.start()
+                on_sampler_up()
                 await serve(config, log, policy, fetch, keys, metrics)
         finally:
             await policy.sampler.close()

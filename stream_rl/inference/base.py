@@ -10,6 +10,10 @@ class SamplerError(StreamRLError):
     """The sampler gave no reply. It is never the model's doing, and is never graded."""
 
 
+class LoadRefusedError(SamplerError):
+    """The sampler is up and did not take the weights, so waiting is unlikely to help."""
+
+
 class Request(NamedTuple):
     prompt: Sequence[int]
     max_tokens: int

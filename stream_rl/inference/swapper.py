@@ -15,7 +15,7 @@ from pathlib import Path
 from stream_rl.concurrency import CallThread
 from stream_rl.config import Config
 from stream_rl.errors import StreamRLError
-from stream_rl.inference.base import Sampler
+from stream_rl.inference.base import LoadRefusedError, Sampler
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream.ledger_events import Version, WeightFiles
 from stream_rl.weights.cache import WeightCache, own_folder
@@ -74,7 +74,7 @@ class Swapper:
 class BadLoads:
     """A sampler or a store may come back, and a learner that starts publishes its version again, in its own dtype.
 
-    So all that is waited for. A sampler that has the right files and still fails the probe needs a person.
+    So all that is waited for. A sampler that refuses the right files, or fails the probe with them, needs a person.
     """
 
     _MOST = 5
@@ -85,9 +85,8 @@ class BadLoads:
         self.in_a_row = 0
 
     def note(self, error: StreamRLError) -> None:
-        self.in_a_row += isinstance(error, ProbeError) and error.dtype == self._sampler.dtype
+        is_off = isinstance(error, ProbeError) and error.dtype == self._sampler.dtype
+        self.in_a_row += is_off or isinstance(error, LoadRefusedError)
         if self.in_a_row >= self._MOST:
-            raise StreamRLError(
-                f"This {self._role} cannot serve the run's weights: {error}. "
-                "Check that model.name and model.lora match the learner's."
-            )
+            hint = " Check that model.name and model.lora match the learner's." * is_off
+            raise StreamRLError(f"This {self._role} cannot serve the run's weights: {error}.{hint}")

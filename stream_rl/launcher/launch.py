@@ -12,7 +12,7 @@ from stream_rl.launcher.resources import count_samplers, count_workers, divide_c
 from stream_rl.processes import LOOPBACK_INTERFACE, free_port
 from stream_rl.run_folder import RunFolder
 
-GATEWAY = "gateway"
+LEARNER, GATEWAY = "learner", "gateway"
 _SHARED_GPU_MEMORY, _SHARED_GPU_MEMORY_EACH = 0.3, 0.2
 """What vLLM takes of the learner's GPU: for one sampler, and for each of a worker and a gateway."""
 
@@ -22,6 +22,8 @@ class Service(NamedTuple):
     command: list[str]
     env: dict[str, str]
     log: Path
+    starts_alone: bool = False
+    """vLLM measures its own memory as it starts, and would count what others take of a shared GPU meanwhile."""
 
 
 def plan_services(config: Config, cores: int, visible_gpus: list[str]) -> list[Service]:
@@ -40,19 +42,17 @@ def plan_services(config: Config, cores: int, visible_gpus: list[str]) -> list[S
     launcher, env = _launcher(config, ranks)
     learner = [*launcher, "-m", "stream_rl", "learner", str(folder.path)]
     env |= thread_environment(max(1, threads.learner // ranks))
-    services = [service("learner", learner, env, gpus.learner if gpus else None)]
+    services = [service(LEARNER, learner, env, gpus.learner if gpus else None)]
 
-    is_shared = gpus and gpus.shared and rollout.gpu_memory is None and rollout.engine != "transformers"
-    memory = (
-        [f"rollout.gpu_memory={_SHARED_GPU_MEMORY if samplers == 1 else _SHARED_GPU_MEMORY_EACH}"] if is_shared else []
-    )
+    is_shared = gpus is not None and gpus.shared and rollout.engine != "transformers"
+    share = _SHARED_GPU_MEMORY if samplers == 1 else _SHARED_GPU_MEMORY_EACH
+    memory = [f"rollout.gpu_memory={share}"] if is_shared and rollout.gpu_memory is None else []
     for index in range(samplers):
         name, role = (f"worker-{index}", "worker") if index < workers else (GATEWAY, "serve")
         port = [f"telemetry.port={config.telemetry.port + 1 + index}"] if config.telemetry.port else []
         command = ["-m", "stream_rl", role, str(folder.path), *memory, *port]
-        services.append(
-            service(name, command, thread_environment(threads.worker), gpus.workers[index] if gpus else None)
-        )
+        sampler = service(name, command, thread_environment(threads.worker), gpus.workers[index] if gpus else None)
+        services.append(sampler._replace(starts_alone=is_shared))
     return services
 
 

@@ -22,6 +22,7 @@ class Notice(NamedTuple):
     text: str
     exit_status: int | None = None
     """It is set if the service ends with this error, which starting it again would not mend."""
+    sampler_is_up: bool = False
 
 
 def send(notice: Notice) -> None:
@@ -30,6 +31,10 @@ def send(notice: Notice) -> None:
         with contextlib.suppress(OSError), open(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "wb") as file:
             os.set_blocking(file.fileno(), True)  # only the opening must not wait
             file.write(json.dumps(notice._asdict()).encode() + b"\n")
+
+
+def say_sampler_is_up() -> None:
+    send(Notice("", sampler_is_up=True))
 
 
 async def beat() -> NoReturn:

@@ -16,7 +16,7 @@ from stream_rl.config.checks import require_trainable
 from stream_rl.config.keys import Keys
 from stream_rl.data.sources import load_run_data
 from stream_rl.errors import InputError
-from stream_rl.launcher.launch import GATEWAY, Service, plan_services
+from stream_rl.launcher.launch import GATEWAY, LEARNER, Service, plan_services
 from stream_rl.launcher.notices import Mailbox, Notice
 from stream_rl.launcher.progress import ProgressView
 from stream_rl.launcher.resources import available_cores, divide_cores, only_serves, thread_environment, visible_gpus
@@ -90,16 +90,18 @@ class _Supervised:
         self._mailbox = mailbox
         self._view = view
         self.error: Notice | None = None
+        self.sampler_is_up = False
         self.start()
 
     def start(self) -> None:
-        name, command, env, log = self._service
+        name, command, env, log, _ = self._service
         self.process = Child(name, command, log, env | self._mailbox.environment)
         self._pulse = _Pulse(f"{name} (process {self.process.pid})", self._view)
 
     def read_notices(self) -> None:
         for notice in self._mailbox.take():
             self._pulse.beat()
+            self.sampler_is_up |= notice.sampler_is_up
             if notice.exit_status is not None:
                 self.error = self.error or notice
             elif notice.text:
@@ -148,30 +150,37 @@ async def _supervise(folder: RunFolder, plan: list[Service], broker: EmbeddedBro
     def note(dead: Child, error: Notice | None = None) -> None:
         view.say(f"The {dead.name} {deaths.record(dead, view.useful_updates, error)}. Starting it again.", "yellow")
 
+    async def tend() -> None:
+        for service in services:
+            has_died = bool(service.process.exit_status)  # asked first, so that its last notice is there
+            service.read_notices()
+            if has_died:
+                note(service.process, service.error)
+                await service.process.stop()
+                service.start()
+        if broker.process is not None and broker.process.exit_status is not None:
+            note(broker.process)
+            await broker.restart()
+        await asyncio.sleep(0.1)
+
     with contextlib.ExitStack() as mailboxes:
         try:
-            for planned in plan:
-                services.append(_Supervised(planned, mailboxes.enter_context(Mailbox.open()), view))
-            while services[0].process.exit_status != 0:
-                for service in services:
-                    has_died = bool(service.process.exit_status)  # asked first, so that its last notice is there
-                    service.read_notices()
-                    if has_died:
-                        note(service.process, service.error)
-                        await service.process.stop()
-                        service.start()
-                if broker.process is not None and broker.process.exit_status is not None:
-                    note(broker.process)
-                    await broker.restart()
-                await asyncio.sleep(0.1)
+            for planned in sorted(plan, key=lambda service: not service.starts_alone):
+                services.append(started := _Supervised(planned, mailboxes.enter_context(Mailbox.open()), view))
+                while planned.starts_alone and not started.sampler_is_up:
+                    await tend()
+            learner = next(service for service in services if service.process.name == LEARNER)
+            while learner.process.exit_status != 0:
+                await tend()
             await run_all(
                 [service.process.wait(_WORKER_EXIT_DEADLINE) for service in services if service.process.name != GATEWAY]
             )
         finally:
-            learner, workers = services[:1], services[1:]
-            if learner and learner[0].process.exit_status is None:
+            if any(s.process.name == LEARNER and s.process.exit_status is None for s in services):
                 view.say(f"Stopping. The learner has up to {GRACE:g} s to save a checkpoint; Ctrl-C stops it at once.")
-            await asyncio.gather(*(s.process.stop(GRACE + 3) for s in learner), *(s.process.stop() for s in workers))
+            await asyncio.gather(
+                *(s.process.stop(GRACE + 3) if s.process.name == LEARNER else s.process.stop() for s in services)
+            )
             for service in services:
                 service.read_notices()
 

@@ -1,6 +1,7 @@
 """Attention over a whole tree as one block-sparse FlexAttention kernel, for GPUs."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -67,36 +68,36 @@ class SparseTreeAttention:
 
 
 def works(shapes: Iterable[AttentionShape], dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether the kernel compiles as training calls it, and gives the outputs and gradients of the plain blocks."""
-    trunk = np.zeros(2 * BLOCK + 9, np.int64)
-    trees = [TokenTree.build([np.r_[trunk, [n] * size] for n in (1, 2)])[0] for size in (BLOCK + 5, 3 * BLOCK)]
     try:
-        for shape in shapes:
-            for tree in trees:
-                sparse, plain = (
-                    _results(kind(tree, device), len(tree.tokens), shape, dtype, device)
-                    for kind in (SparseTreeAttention, WholeTreeAttention)
-                )
-                torch.testing.assert_close(sparse, plain, atol=0.1 if dtype == torch.bfloat16 else 1e-3, rtol=0.05)
+        compare(shapes, dtype, device)
     except Exception as error:  # a missing compiler, an odd head size, a kernel's own bug
         logger.warning("Block-sparse attention is off, so long rows train more slowly: %s", describe(error)[:300])
         return False
     return True
 
 
-def _results(
-    attention: Callable[..., Tensor], tokens: int, shape: AttentionShape, dtype: torch.dtype, device: torch.device
-) -> list[Tensor]:
-    generator = torch.Generator().manual_seed(0)
-    inputs = [
-        torch.randn(tokens, heads, shape.head_dim, generator=generator).to(device, kind).requires_grad_()
-        for heads, kind in ((shape.heads, torch.float32), (shape.key_heads, torch.float32), (shape.key_heads, dtype))
-    ]
-    with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-        output = attention(*inputs, None, shape.window)
-        with torch.no_grad():  # a reference model and a critic call it so, and that is another kernel
-            evaluated = attention(*inputs, None, shape.window)
-    return [output, evaluated, *torch.autograd.grad(output.square().sum() / 4, inputs)]
+def compare(shapes: Iterable[AttentionShape], dtype: torch.dtype, device: torch.device, gradients: bool = True) -> None:
+    """Raise unless the kernel, called as training calls it, gives the outputs and gradients of the plain blocks."""
+
+    def results(attention: Callable[..., Tensor], tokens: int, shape: AttentionShape) -> list[Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        kinds = (shape.heads, torch.float32), (shape.key_heads, torch.float32), (shape.key_heads, dtype)
+        inputs = [torch.randn(tokens, n, shape.head_dim, generator=generator).to(device, kind) for n, kind in kinds]
+        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            with torch.no_grad():  # a reference model and a critic call it so, and that is another kernel
+                evaluated = attention(*inputs, None, shape.window)
+            if not gradients:
+                return [evaluated]
+            output = attention(*(tensor.requires_grad_() for tensor in inputs), None, shape.window)
+        return [evaluated, output, *torch.autograd.grad(output.square().sum() / 4, inputs)]
+
+    trunk = np.zeros(2 * BLOCK + 9, np.int64)
+    trees = [TokenTree.build([np.r_[trunk, [n] * size] for n in (1, 2)])[0] for size in (BLOCK + 5, 3 * BLOCK)]
+    for shape, tree in itertools.product(shapes, trees):
+        sparse, plain = (
+            results(kind(tree, device), len(tree.tokens), shape) for kind in (SparseTreeAttention, WholeTreeAttention)
+        )
+        torch.testing.assert_close(sparse, plain, atol=0.1 if dtype == torch.bfloat16 else 1e-3, rtol=0.05)
 
 
 @functools.cache

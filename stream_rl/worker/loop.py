@@ -9,6 +9,7 @@ import contextlib
 import logging
 import os
 import socket
+from collections.abc import Callable
 from typing import Any
 
 from stream_rl.broker.batching import BatchingWriter
@@ -41,7 +42,7 @@ _RETRY_DELAY = 2.0
 logger = logging.getLogger(__name__)
 
 
-async def run_worker(config: Config, log: Log) -> None:
+async def run_worker(config: Config, log: Log, on_sampler_up: Callable[[], None] = lambda: None) -> None:
     require_trainable(config)
     async with serving(config.telemetry, WORKER):
         runner = await in_thread(runner_for, config)
@@ -51,6 +52,7 @@ async def run_worker(config: Config, log: Log) -> None:
         try:
             with cached_weights(config) as fetch:
                 await policy.sampler.start()
+                on_sampler_up()
                 await Worker(config, log, runner, policy, fetch).run()
         finally:
             await policy.sampler.close()

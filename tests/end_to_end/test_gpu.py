@@ -1,7 +1,4 @@
-"""What only a GPU can show: `make test ARGS="-m gpu"`."""
-
-import subprocess
-import sys
+"""What only a GPU can show, besides `make gpu-check`: `make test-slow ARGS="-m gpu"`."""
 
 import pytest
 import torch
@@ -9,8 +6,7 @@ import torch
 from stream_rl.model import sparse_attention
 from stream_rl.model.sparse_attention import AttentionShape
 from tests.support import ROOT
-from tests.support.commands import audit, launch_two_ranks, metrics, stream_rl
-from tests.support.ranks import CASES
+from tests.support.commands import audit, metrics, stream_rl
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -19,18 +15,6 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 def test_block_sparse_attention_gives_the_plain_blocks_outputs_and_gradients(dtype, warnings):
     shapes = [AttentionShape(16, 8, 128, None), AttentionShape(4, 1, 64, 100)]
     assert sparse_attention.works(shapes, dtype, torch.device("cuda")), warnings()
-
-
-def test_two_gpus_give_the_weights_of_one(tmp_path):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("it needs two GPUs")
-    one, two = tmp_path / "one", tmp_path / "two"
-    subprocess.run([sys.executable, "-m", "tests.support.ranks", "cuda", one, one], cwd=ROOT, check=True)
-    launch_two_ranks("tests.support.ranks", "cuda", two, one)
-    alone, together = (torch.load(folder / "results.pt") for folder in (one, two))
-    for case in CASES:
-        for other in together[case]:
-            torch.testing.assert_close(other["weights"], alone[case][0]["weights"], atol=1e-5, rtol=0)
 
 
 @pytest.mark.timeout(1800)

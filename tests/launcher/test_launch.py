@@ -34,6 +34,7 @@ def test_gpus_are_divided(make_config, gpus, overrides, expected):
     ranks = len((expected[0] or "").split(","))
     assert (f"--num_processes={ranks}" in learner.command) == (ranks > 1)
     assert all(("rollout.gpu_memory=0.3" in worker.command) == (gpus == 1) for worker in workers)
+    assert [service.starts_alone for service in services] == [False] + [gpus == 1] * len(workers)
 
 
 @pytest.mark.parametrize(

@@ -222,7 +222,7 @@ async def test_adapters_swap_under_requests_in_flight_and_old_ones_are_unloaded(
     assert len(httpx.get(f"{server.url}/v1/models", trust_env=False).json()["data"]) <= 1 + 3
 
 
-@pytest.mark.parametrize("skipped", ["reload_weights", "refresh_tied_head", "adapter"])
+@pytest.mark.parametrize("skipped", ["reload_weights", "pack_weights_again", "adapter"])
 async def test_a_sync_that_reports_success_and_is_not_one_fails_the_probe(make_config, attached, monkeypatch, skipped):
     async def post(self, route, post=VllmClient.post, **body):
         if body.get("method") != skipped or body.get("kwargs", {}).get("weights_path") == config.model.name:
@@ -240,9 +240,23 @@ async def test_a_sync_that_reports_success_and_is_not_one_fails_the_probe(make_c
     monkeypatch.setattr(VllmClient, "post", post)
     monkeypatch.setattr(VllmClient, "complete", complete)
     run = Cluster(config)
-    with pytest.raises(StreamRLError, match="the probe failed"):
+    with pytest.raises(StreamRLError, match="did not change" if skipped == "reload_weights" else "the probe failed"):
         await run.run()
     assert {event.step.version for event in await run.events(StepTaken)} == {0}
+
+
+async def test_a_reload_that_is_refused_ends_the_worker_with_vllms_reason(make_config, attached, server, monkeypatch):
+    async def post(self, route, post=VllmClient.post, **body):
+        if body.get("kwargs", {}).get("weights_path", config.model.name) != config.model.name:
+            body["kwargs"] = {"weights_path": f"{config.run.dir}/unseen"}
+        await post(self, route, **body)
+
+    config = make_config(*attached, "rollout.max_staleness=0")
+    monkeypatch.setattr("stream_rl.worker.loop._RETRY_DELAY", 0.05)
+    monkeypatch.setattr(VllmClient, "post", post)
+    with pytest.raises(StreamRLError, match="This worker cannot serve.*vLLM did not load.*unseen"):
+        await Cluster(config).run()
+    assert httpx.get(f"{server.url}/is_paused", trust_env=False).json() == {"is_paused": False}
 
 
 async def test_settings_that_would_bias_training_are_refused(connect, server):

@@ -58,6 +58,10 @@ class _WeightInfo(msgspec.Struct):
     weight_version: str
 
 
+class _Checksums(msgspec.Struct):
+    checksums: dict[str, str]
+
+
 class VllmClient:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
@@ -96,6 +100,10 @@ class VllmClient:
     async def tag(self) -> str:
         """A label that the server keeps for us until it ends."""
         return _decoded(await self._request("GET", "/weight_info", deadline=60), _WeightInfo).weight_version
+
+    async def checksums(self) -> dict[str, str]:
+        """One for each tensor that the server holds."""
+        return _decoded(await self._request("POST", "/weight_checker", {"action": "checksum"}), _Checksums).checksums
 
     async def post(self, route: str, **body: Any) -> None:
         await self._request("POST", route, body)

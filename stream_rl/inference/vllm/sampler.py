@@ -14,8 +14,9 @@ import transformers
 from stream_rl.concurrency import in_thread
 from stream_rl.config import Config
 from stream_rl.errors import InputError, StreamRLError
-from stream_rl.inference.base import Reply, Request, SamplerError
+from stream_rl.inference.base import LoadRefusedError, Reply, Request, SamplerError
 from stream_rl.inference.vllm.client import Model, RefusedError, VllmClient
+from stream_rl.inference.vllm.reloader import Reloader
 from stream_rl.inference.vllm.server import EXTENSION, VllmServer
 from stream_rl.inference.vllm.settings import objections
 from stream_rl.model.loading import end_token_ids
@@ -35,6 +36,8 @@ class VllmSampler:
     def __init__(self, config: Config, folder: Path, tokenizer: Any) -> None:
         rollout, text = config.rollout, transformers.AutoConfig.from_pretrained(folder).get_text_config()
         self._config = config
+        self._folder = folder
+        self._vocabulary: int = text.vocab_size
         self.dtype: str = config.model.dtype
         self._end_ids = sorted(end_token_ids(folder, tokenizer))
         wanted = rollout.max_prompt_length + rollout.max_response_length
@@ -44,6 +47,7 @@ class VllmSampler:
         if not rollout.base_url:
             self._server = VllmServer(config, folder, self.dtype, self.max_length, on_gpu=on_gpu)
         self._client: VllmClient
+        self._reloader: Reloader
         self._cleanup = contextlib.AsyncExitStack()
         self._settings: dict[str, Any] = {}
         self._base: Model
@@ -128,12 +132,13 @@ class VllmSampler:
             await self._wait_for_server()
         if (tag := await self._client.tag()) != self._tag:
             self._doubts += 1
-            await self._take_over(reset=tag != _UNTAGGED and (folder is None or self._config.model.lora.rank > 0))
+            await self._take_over(is_fresh=tag == _UNTAGGED, has_next=folder is not None)
         model = self._base.id
         if folder is not None and self._config.model.lora.rank:
             model = await self._add_adapter(folder)
         elif folder is not None:
-            await self._reload(str(folder))
+            await self._reloader.reload(str(folder))
+            await self._reloader.check(folder)
         # vLLM keeps its prefix cache while any request uses it. Under a new salt, later requests cannot hit it.
         self._target = {"model": model, "cache_salt": uuid.uuid4().hex}
 
@@ -219,7 +224,7 @@ class VllmSampler:
             logger.warning("vLLM at %s holds %d tokens, so episodes end there (--max-model-len).", url, limit)
             self.max_length = limit
 
-    async def _take_over(self, *, reset: bool) -> None:
+    async def _take_over(self, *, is_fresh: bool, has_next: bool) -> None:
         """The server is new, or has served another worker, who may have left it paused and on any weights."""
         if self._target:
             await self._inspect()
@@ -229,19 +234,15 @@ class VllmSampler:
                 await self._client.post("/v1/unload_lora_adapter", lora_name=model.id)
         while self._adapters:
             shutil.rmtree(self._adapters.pop(), ignore_errors=True)
-        if reset:
-            await self._reload(self._base.root)
+        has_extension = self._settings["parallel_config"].get("worker_extension_cls") == EXTENSION
+        self._reloader = Reloader(self._client, self._vocabulary, self.dtype, has_extension=has_extension)
+        has_adapters = self._config.model.lora.rank > 0
+        # A fresh server reloads what it has, so one that cannot reload fails before the first batch is sampled.
+        if reset := not (is_fresh if has_adapters else has_next):
+            await self._reloader.reload(self._base.root)
+        if not has_adapters and (reset or is_fresh):
+            await self._reloader.check(self._folder)
         await self._client.post("/update_weight_version", new_version=self._tag)
-
-    async def _reload(self, path: str) -> None:
-        await self._client.post("/pause?mode=keep&clear_cache=false")
-        try:
-            await self._client.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": path})
-        except RefusedError as error:
-            raise SamplerError(f"{error}. The server must see {path} too (weights.cache)") from None
-        if self._settings["parallel_config"].get("worker_extension_cls") == EXTENSION:
-            await self._client.post("/collective_rpc", method="refresh_tied_head")
-        await self._client.post("/resume")
 
     async def _add_adapter(self, folder: Path) -> str:
         """Requests in flight go on with their own adapter, which vLLM may read again, so each has its own copy."""
@@ -249,8 +250,10 @@ class VllmSampler:
         await in_thread(shutil.copytree, folder, copy)
         try:
             await self._client.post("/v1/load_lora_adapter", lora_name=copy.name, lora_path=str(copy))
-        except SamplerError:
+        except SamplerError as error:
             shutil.rmtree(copy)
+            if isinstance(error, RefusedError):
+                raise LoadRefusedError(f"vLLM did not load the adapter in {copy}. {error}") from None
             raise
         self._adapters.append(copy)
         if len(self._adapters) > self._config.rollout.max_staleness + 2:  # the learner has waited for its requests

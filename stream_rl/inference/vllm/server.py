@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -13,6 +14,12 @@ from stream_rl.processes import LOOPBACK_INTERFACE, Child, free_port
 
 PYTHON_VARIABLE = "STREAM_RL_VLLM_PYTHON"
 EXTENSION = "stream_rl_vllm.Extension"
+_ENTRY = "vllm.entrypoints.launchers.api_server.entry"
+"""`vllm serve` runs the same server, but fails in a build that is installed under another name."""
+_GPU_MEMORY = 0.9
+"""A reload needs room beside the KV cache, and later versions of vLLM would fill the GPU."""
+_MOST_ADAPTERS = 8
+"""How many versions one pass may serve. Each takes GPU memory, and requests for a further one wait."""
 
 
 def vllm_python() -> str | None:
@@ -41,16 +48,17 @@ class VllmServer:
             "logprobs-mode": "processed_logprobs",
             "scheduling-policy": "priority",
             "tensor-parallel-size": rollout.tensor_parallel,
-            "gpu-memory-utilization": rollout.gpu_memory,
+            "gpu-memory-utilization": rollout.gpu_memory or (on_gpu and _GPU_MEMORY),
             "worker-extension-cls": None if on_gpu else EXTENSION,
             "max-lora-rank": lora.rank and max_lora_rank(lora),
-            "max-loras": lora.rank and 2,
+            "max-loras": lora.rank and min(max(2, rollout.max_staleness + 1), _MOST_ADAPTERS),
             "uvicorn-log-level": "warning",
         }
         self._command = [
-            *(python, "-m", "vllm.entrypoints.openai.api_server"),
+            *(python, "-m", _ENTRY),
             *(f"--{name}={value}" for name, value in options.items() if value),
             *(["--enable-lora", "--lora-target-modules", *target_names(model, lora)] if lora.rank else []),
+            "--language-model-only",  # a tower for images or sound would only take memory
             *([] if on_gpu else ["--enforce-eager", "--block-size=32"]),
             *rollout.vllm_args,
         ]
@@ -80,7 +88,8 @@ class VllmServer:
         if self._child is not None and not self.is_running:
             lines = self._child.last_output()
             # The last error is only the front end saying that the engine failed.
-            cause = next((line for line in lines if "Error: " in line or "error: " in line), lines[-1])
+            errors = (line for line in lines if re.search("[Ee]rror: ", line) and " WARNING " not in line)
+            cause = next(errors, lines[-1])
             raise StreamRLError(f"vLLM did not start: {cause[-300:]} (see {self.log})")
 
     async def stop(self) -> None:

@@ -5,7 +5,7 @@ CHECK_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt
 
-.PHONY: install demo demo-live test test-all test-slow test-vllm chaos simulate gpu-check gpu-wheels bench-trl lint generated pins
+.PHONY: install demo demo-live test test-all test-slow test-vllm test-compose chaos simulate gpu-check gpu-wheels bench-trl lint generated pins
 
 install: .venv/installed
 
@@ -27,6 +27,10 @@ test-slow: .venv/installed-dev
 
 test-vllm: .venv/installed-dev .venv-vllm/installed
 	PYTHONDONTWRITEBYTECODE= STREAM_RL_VLLM_PYTHON=$(CURDIR)/.venv-vllm/bin/python $(PYTEST) tests/vllm $(ARGS)
+
+# It needs a Docker engine, and builds the image.
+test-compose: .venv/installed-dev
+	$(BIN)/pytest tests/compose $(ARGS)
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos $(ARGS)
@@ -67,7 +71,7 @@ generated: .venv/installed-dev
 # Run after changing the dependencies in pyproject.toml. ARGS=--upgrade moves the pins forward.
 pins: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--extra dev pyproject.toml --output-file constraints.txt $(ARGS)
+		--extra dev --extra wandb pyproject.toml --output-file constraints.txt $(ARGS)
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=...")'

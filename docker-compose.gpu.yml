@@ -9,7 +9,8 @@ x-vllm: &vllm
   shm_size: 8gb
   command: >-
     ${STREAM_RL_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct} --host 0.0.0.0 --port 8000 --dtype bfloat16
-    --logprobs-mode processed_logprobs --scheduling-policy priority ${STREAM_RL_VLLM_ARGS:-}
+    --logprobs-mode processed_logprobs --scheduling-policy priority --gpu-memory-utilization 0.9
+    ${STREAM_RL_VLLM_ARGS:-}
   environment:
     VLLM_SERVER_DEV_MODE: 1
     VLLM_ALLOW_RUNTIME_LORA_UPDATING: 1

@@ -2,7 +2,7 @@
 name: stream-rl
 
 x-stream-rl: &stream-rl
-  build: {context: ., dockerfile: deploy/Dockerfile}
+  build: {context: ., dockerfile: deploy/Dockerfile, args: {TORCH: "${STREAM_RL_TORCH:-}"}}
   init: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
@@ -15,6 +15,17 @@ x-stream-rl: &stream-rl
     STREAM_RL_HOME: /data/cache/stream-rl
     HF_TOKEN:
     STREAM_RL_KAFKA_PASSWORD:
+    AWS_ACCESS_KEY_ID:
+    AWS_SECRET_ACCESS_KEY:
+    AWS_SESSION_TOKEN:
+    AWS_DEFAULT_REGION:
+    AWS_ENDPOINT_URL:
+    WANDB_API_KEY:
+    WANDB_BASE_URL:
+    WANDB_ENTITY:
+    WANDB_MODE:
+    WANDB_PROJECT:
+    OPENAI_API_KEY: # for a judge
     OMP_NUM_THREADS:
     OMP_WAIT_POLICY: PASSIVE # the containers share cores, so an idle thread must not spin
 
@@ -133,6 +144,8 @@ services:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
       GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true"
+      GF_PLUGINS_PREINSTALL_AUTO_UPDATE: "false" # or it replaces its Prometheus plugin at start, and offline loses it
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/learning.json
     depends_on: [prometheus]
     healthcheck:

@@ -18,9 +18,9 @@ def rate(counter: str) -> str:
 
 
 def figure(title: str, meaning: str, query: str, unit: str = "none") -> Any:
-    """The last value in the time range, so it stays when a finished run's services exit."""
-    last = common.ReduceDataOptions().calcs(["lastNotNull"])
-    panel = stat.Panel().reduce_options(last).color_mode(BigValueColorMode.NONE).span(4).height(4)
+    """The last value in the time range, so it stays when a finished run's services exit. A rate shows its mean."""
+    reduced = common.ReduceDataOptions().calcs(["mean" if "$__rate_interval" in query else "lastNotNull"])
+    panel = stat.Panel().reduce_options(reduced).color_mode(BigValueColorMode.NONE).span(4).height(4)
     return _asking(panel, title, meaning, {title: query}, unit)
 
 
@@ -94,9 +94,14 @@ def pipeline() -> list[Any]:
     return [
         figure("Workers", "Those that take tasks.", "stream_rl_workers"),
         figure("Tasks waiting", "In the inbox.", 'stream_rl_lag_records{topic="tasks"}'),
-        figure("Sampled tokens a second", "By all workers.", sampled),
-        figure("Learner idle", "If only it is idle, add workers.", learner_idle, SHARE),
-        figure("Workers idle", "If only they are idle, the learner sets the pace.", f"avg({worker_idle})", SHARE),
+        figure("Sampled tokens a second", "By all workers, over the time range.", sampled),
+        figure("Learner idle", "Over the time range. If only it is idle, add workers.", learner_idle, SHARE),
+        figure(
+            "Workers idle",
+            "Over the time range. If only they are, the learner is slower.",
+            f"avg({worker_idle})",
+            SHARE,
+        ),
         figure("Dead letters", "`stream-rl inspect --dead-letters` lists them.", "stream_rl_dead_letters_total"),
         curves(
             "Idle time",
@@ -166,7 +171,7 @@ def serving() -> list[Any]:
     requests, rated = rate("stream_rl_requests_total"), "sum(stream_rl_rated_episodes_total)"
     return [
         figure("Served version", "The oldest that a gateway serves.", "min(stream_rl_served_version)"),
-        figure("Requests a second", "To all gateways.", f"sum({requests})"),
+        figure("Requests a second", "To all gateways, over the time range.", f"sum({requests})"),
         figure("Median latency", "From a chat request to its last byte.", latency(0.5), "s"),
         figure("Rated", "Of all settled episodes so far.", f"{rated} / sum(stream_rl_live_episodes_total)", SHARE),
         figure("Held-out pass@1", "The last validation's score.", "stream_rl_validation_pass_ratio", SHARE),

@@ -40,6 +40,8 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     try:
         yield draft
         for written in [*draft.rglob("*"), draft]:
+            if written.is_file():  # safetensors writes for its owner alone, whatever the umask
+                written.chmod(draft.stat().st_mode & 0o666)
             sync(written)
         if path.exists():
             shutil.rmtree(path)

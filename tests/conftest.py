@@ -12,6 +12,7 @@ from hypothesis import settings
 
 from stream_rl.broker.embedded.server import EmbeddedBroker
 from stream_rl.config import load_config
+from stream_rl.processes import free_port
 from tests.support import REAL_MODEL, ROOT, missing, models
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -43,10 +44,16 @@ def broker(tmp_path_factory):
     if address := os.environ.get("STREAM_RL_TEST_BROKER"):
         yield address
     elif docker_runs():
-        from testcontainers.community.kafka import KafkaContainer
+        from testcontainers.core.container import DockerContainer
+        from testcontainers.core.wait_strategies import LogMessageWaitStrategy
 
-        with KafkaContainer().with_kraft() as container:
-            yield container.get_bootstrap_server()
+        # The compose stack's image and settings, with a free port in place of 9094.
+        kafka, port = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]["kafka"], free_port()
+        env = {key: str(value).replace("kafka:9092", "127.0.0.1:9092") for key, value in kafka["environment"].items()}
+        env["KAFKA_ADVERTISED_LISTENERS"] = env["KAFKA_ADVERTISED_LISTENERS"].replace("9094", str(port))
+        container = DockerContainer(kafka["image"]).with_envs(**env).with_bind_ports(9094, ("127.0.0.1", port))
+        with container.waiting_for(LogMessageWaitStrategy("Kafka Server started")):
+            yield f"127.0.0.1:{port}"
     else:
         loop = asyncio.new_event_loop()
         serving = EmbeddedBroker(tmp_path_factory.mktemp("broker")).serve()

@@ -106,7 +106,8 @@ class _Supervised:
                 self.error = self.error or notice
             elif notice.text:
                 self._view.relay(self._service.name, notice.text)
-        self._pulse.check()
+        if self.process.exit_status is None:
+            self._pulse.check()
 
 
 class _Pulse:

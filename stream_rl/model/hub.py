@@ -30,6 +30,9 @@ def fetch_model(name: str) -> Path:
                 f"The model '{name}' is not a folder, and the Hugging Face hub does not serve it ({cause}). "
                 "Check model.name; a gated model needs HF_TOKEN."
             ) from None
+    needed = [folder, *(file for pattern in _NEEDED for file in folder.glob(pattern))]
+    if closed := next((path for path in needed if os.path.exists(path) and not os.access(path, os.R_OK)), None):
+        raise InputError(f"User {os.getuid()} may not read {closed}. `chmod -R a+rX` on the model's folder mends that.")
     if not (folder / "config.json").is_file() or not any(folder.glob("*.safetensors")):
         raise InputError(f"The model '{name}' needs a config.json and .safetensors weights in {folder}.")
     return folder

@@ -4,12 +4,14 @@ import os
 import sys
 from typing import Any
 
-from stream_rl.sandbox.confinement import drop_privileges, limit, restrict_files
+from stream_rl.sandbox.confinement import close_network, drop_privileges, limit, restrict_files
 from stream_rl.sandbox.program import explain, load, print_results
 
 
 def main(job: dict[str, Any]) -> None:
     drop_privileges()
+    if job["shares_network"]:
+        close_network()
     if job["landlock"]:
         restrict_files(**job["landlock"])
     if job["kind"] == "tests":

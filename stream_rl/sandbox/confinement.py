@@ -7,6 +7,9 @@ import resource
 import signal
 import struct
 import sys
+from collections.abc import Mapping
+
+Instruction = tuple[int, int, int, int]
 
 # Each system call's number on x86-64 and on aarch64, or None where the machine has no such call.
 _ARCHITECTURES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
@@ -31,7 +34,11 @@ _REFUSED = {
     "request_key": (249, 218),
     "keyctl": (250, 219),
 }
-_SET_DUMPABLE, _SET_SECCOMP, _NO_NEW_PRIVILEGES = 4, 22, 38
+_CONNECTING = {"socket": (41, 198), "io_uring_setup": (425, 425)}
+_SOCKETPAIR = (53, 199)
+_LOAD, _IF_EQUAL, _IF_BITS = 0x20, 0x15, 0x45
+_ALLOW, _REFUSE, _NOT_IMPLEMENTED = ((0x06, 0, 0, verdict) for verdict in (0x7FFF0000, 0x50001, 0x50026))
+_SET_DUMPABLE, _GET_SECCOMP, _SET_SECCOMP, _NO_NEW_PRIVILEGES = 4, 21, 22, 38
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -91,26 +98,46 @@ def restrict_files(readable: list[str], writable: list[str]) -> None:
     os.close(ruleset)
 
 
+def close_network() -> None:
+    """Refuse every socket but a connected pair, which asyncio needs. It does nothing where there is no seccomp."""
+    if can_filter():
+        second_argument, not_a_stream = (_LOAD, 0, 0, 24), 0b110
+        pairs = [(_IF_EQUAL, 0, 3, _own(_SOCKETPAIR)), second_argument, (_IF_BITS, 0, 1, not_a_stream), _REFUSE]
+        if not _install([*_refusing(_CONNECTING), *pairs]):
+            raise OSError(ctypes.get_errno(), "the sandbox could not close the network")
+
+
+def can_filter() -> bool:
+    return sys.platform == "linux" and os.uname().machine in _ARCHITECTURES and _libc.prctl(_GET_SECCOMP) >= 0
+
+
 def _filter_system_calls(may_signal: int) -> bool:
     """Install a seccomp filter, and say whether that worked. RLIMIT_NPROC would bar threads, and not bind root."""
-    if sys.platform != "linux" or os.uname().machine not in _ARCHITECTURES:
+    if not can_filter():
         return False
-    column, architecture = _ARCHITECTURES[os.uname().machine]
-    load, if_equal, if_bits, finish = 0x20, 0x15, 0x45, 0x06
-    allow, refuse, not_implemented = ((finish, 0, 0, verdict) for verdict in (0x7FFF0000, 0x50001, 0x50026))
-    number, first_argument, clone_thread, x32_call = (load, 0, 0, 0), (load, 0, 0, 16), 0x10000, 0x40000000
-
-    program = [(load, 0, 0, 4), (if_equal, 1, 0, architecture), refuse, number, (if_bits, 0, 1, x32_call), refuse]
+    first_argument, clone_thread = (_LOAD, 0, 0, 16), 0x10000
     # The flags of clone3 cannot be read here. When it is not implemented, libc falls back to clone.
-    program += [(if_equal, 0, 1, _CLONE3[column]), not_implemented]
-    for numbers in _REFUSED.values():
-        if (refused := numbers[column]) is not None:
-            program += [(if_equal, 0, 1, refused), refuse]
-    program += [(if_equal, 0, 4, _CLONE[column]), first_argument, (if_bits, 1, 0, clone_thread), refuse, allow]
+    rules = [(_IF_EQUAL, 0, 1, _own(_CLONE3)), _NOT_IMPLEMENTED, *_refusing(_REFUSED)]
+    rules += [(_IF_EQUAL, 0, 4, _own(_CLONE)), first_argument, (_IF_BITS, 1, 0, clone_thread), _REFUSE, _ALLOW]
     for call, target in [(_PRLIMIT, 0), *((call, may_signal) for call in _SIGNALLING.values())]:
-        program += [(if_equal, 0, 4, call[column]), first_argument, (if_equal, 1, 0, target), refuse, allow]
-    program.append(allow)
+        rules += [(_IF_EQUAL, 0, 4, _own(call)), first_argument, (_IF_EQUAL, 1, 0, target), _REFUSE, _ALLOW]
+    return _install(rules)
 
+
+def _own(numbers: tuple[int, int | None]) -> int:
+    """A system call's number on this machine, or -1 if it has none."""
+    return numbers[_ARCHITECTURES[os.uname().machine][0]] or -1
+
+
+def _refusing(calls: Mapping[str, tuple[int, int | None]]) -> list[Instruction]:
+    return [step for call in map(_own, calls.values()) if call >= 0 for step in ((_IF_EQUAL, 0, 1, call), _REFUSE)]
+
+
+def _install(rules: list[Instruction]) -> bool:
+    """The rules start with the call's number loaded, and what they do not decide is allowed."""
+    architecture, x32_call = _ARCHITECTURES[os.uname().machine][1], 0x40000000
+    start = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, architecture), _REFUSE]
+    program = [*start, (_LOAD, 0, 0, 0), (_IF_BITS, 0, 1, x32_call), _REFUSE, *rules, _ALLOW]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in program))
     header, filter_mode = struct.pack("HP", len(program), ctypes.addressof(code)), 2
     return not _libc.prctl(_SET_SECCOMP, ctypes.c_long(filter_mode), header, None, None)

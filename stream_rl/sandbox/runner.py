@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from stream_rl.concurrency import queueing
 from stream_rl.errors import TaskError
-from stream_rl.sandbox.confinement import hide_this_process, landlock_version
+from stream_rl.sandbox.confinement import can_filter, hide_this_process, landlock_version
 
 # The sandbox may not see this package, so it is handed these modules compiled, each after those that it imports.
 _MODULES = ("confinement", "program", "child")
@@ -130,7 +130,7 @@ def _run(job: dict[str, Any], code: Code, limits: Limits, stdin: str, grace: flo
         use_landlock = not bubblewrap and _landlock()
     modules = [_compiled(name) for name in _MODULES + (_TEST_MODULES if job["kind"] == "tests" else ())]
     job |= {"code": code.source, "prelude": list(code.prelude), "usual_imports": code.usual_imports}
-    job |= {"seconds": float(limits.seconds), "memory_mb": int(limits.memory_mb)}
+    job |= {"seconds": float(limits.seconds), "memory_mb": int(limits.memory_mb), "shares_network": not bubblewrap}
     with (
         _slot(),
         tempfile.TemporaryDirectory(prefix="stream-rl-") as scratch,
@@ -211,8 +211,11 @@ def _bubblewrap() -> str | None:
         if trial.returncode == 0:
             return program
         problem = trial.stderr.decode(errors="replace").strip()
-    reach = "the network" if landlock_version() else "the network, your files and your other processes' environments"
-    logger.warning("Model-written code will run without bubblewrap (%s), so it can reach %s.", problem, reach)
+    if landlock_version() and can_filter():
+        logger.info("Model-written code will run without bubblewrap (%s), under Landlock and seccomp.", problem)
+    else:
+        reach = "the network, " * (not can_filter()) + "your files and your other processes' environments"
+        logger.warning("Model-written code will run without bubblewrap (%s), so it can reach %s.", problem, reach)
     return None
 
 

@@ -85,7 +85,19 @@ def test_bubblewrap_hides_files_and_network(wrapped, tmp_path):
         assert "Error" in PythonTool().forward(f"import socket; socket.create_connection({server.getsockname()})").error
 
 
-def test_without_bubblewrap_it_warns_once(monkeypatch, warnings):
+@linux_only
+def test_the_network_is_closed_and_asyncio_still_works(python, tmp_path):
+    path = str(tmp_path / "s")
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as local:
+        local.bind(path)
+        assert "Error" in python(f"import socket; socket.create_connection({server.getsockname()})").error
+        assert "Error" in python(f"import socket as s; s.socketpair(type=s.SOCK_DGRAM)[0].sendto(b'', {path!r})").error
+    assert str(python("import asyncio; asyncio.run(asyncio.sleep(0, 7))")) == "7"
+
+
+def test_with_neither_bubblewrap_nor_landlock_it_warns_once(monkeypatch, warnings):
+    monkeypatch.setattr(runner, "landlock_version", lambda: 0)
+    monkeypatch.setattr(runner, "hide_this_process", lambda: None)
     monkeypatch.setenv("PATH", os.devnull)
     runner._bubblewrap.cache_clear()
     try:

@@ -33,11 +33,14 @@ def program(name):
     return shutil.which(name) or missing(f"{name} is not installed")
 
 
+def compose_command():
+    plugin = shutil.which("docker") and not subprocess.run(["docker", "compose"], capture_output=True).returncode
+    return ["docker", "compose"] if plugin and not shutil.which("docker-compose") else [program("docker-compose")]
+
+
 def compose_config(*files, **variables):
     """What Compose makes of the files. It needs no engine for that."""
-    plugin = shutil.which("docker") and not subprocess.run(["docker", "compose"], capture_output=True).returncode
-    command = ["docker", "compose"] if plugin and not shutil.which("docker-compose") else [program("docker-compose")]
-    command += [f"--file={ROOT / file}" for file in ("docker-compose.yml", *files)]
+    command = [*compose_command(), *(f"--file={ROOT / file}" for file in ("docker-compose.yml", *files))]
     env = {"PATH": os.environ["PATH"], **variables}
     result = subprocess.run([*command, "--env-file", os.devnull, "config"], env=env, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
@@ -55,9 +58,9 @@ def install_as_the_dockerfile_does(folder):
             assert all(f"!{name}" in let_through for name in names)
             subprocess.run(["cp", "-R", *names, source / target], cwd=ROOT, check=True)
         elif line.startswith("RUN ") and "/opt/venv" in line:
-            words = [word.replace("/opt/venv", str(venv)) for word in shlex.split(line)[1:]]
-            words[0] = sys.executable if words[0] == "python" else words[0]
-            result = subprocess.run(words, cwd=source, capture_output=True, text=True)
+            script = line.removeprefix("RUN ").replace("/opt/venv", shlex.quote(str(venv)))
+            script = re.sub("^python", shlex.quote(sys.executable), script)
+            result = subprocess.run(script, shell=True, cwd=source, capture_output=True, text=True)
             assert result.returncode == 0, result.stderr
     # Compiling torch takes most of a minute. Python uses one of these only if it matches the installed source.
     ours, theirs = Path(sysconfig.get_path("purelib")), next(venv.glob("lib/python*/site-packages"))

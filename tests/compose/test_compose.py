@@ -23,8 +23,10 @@ pytestmark = pytest.mark.timeout(3600)
 OFFLINE = bool(os.environ.get("STREAM_RL_TEST_OFFLINE"))
 UPDATES, PER_UPDATE = 30, 2
 SANDBOXED = """
+import socket
 from stream_rl.tools import PythonTool
-for code in ["6 * 7", "import socket; socket.create_connection(('kafka', 9092))", "open('/data/run/config.yaml')"]:
+kafka = socket.gethostbyname("kafka"), 9092
+for code in ["6 * 7", f"import socket; socket.create_connection({kafka})", "open('/data/run/config.yaml')"]:
     print(str(PythonTool().forward(code)).splitlines()[-1])
 """
 
@@ -144,7 +146,7 @@ def test_the_trackers_wrote_and_the_image_has_s3_and_a_compiler(run):
 
 def test_a_models_code_reaches_neither_the_broker_nor_the_run(run):
     answer, network, files = run.compose.python(SANDBOXED).splitlines()
-    assert answer == "42" and "Error" in network and "PermissionError" in files
+    assert answer == "42" and "PermissionError" in network and "PermissionError" in files
 
 
 @pytest.mark.skipif(OFFLINE, reason="Grafana is left out")

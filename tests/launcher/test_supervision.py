@@ -4,13 +4,17 @@ import json
 import os
 import shutil
 import subprocess
+from unittest.mock import Mock
 
 import pytest
 
 from stream_rl.errors import InputError, StreamRLError
+from stream_rl.launcher.launch import Service
 from stream_rl.launcher.notices import Mailbox, Notice, send
 from stream_rl.launcher.restarts import MAX_DEATHS, Deaths
+from stream_rl.launcher.supervisor import _supervise
 from stream_rl.processes import Child
+from stream_rl.run_folder import RunFolder
 from tests import chaos
 from tests.support import missing
 from tests.support.commands import COMMAND, audit, stream_rl
@@ -31,6 +35,20 @@ def test_a_task_that_kills_its_worker_fails_after_three_attempts_and_alone(confi
     report = audit(tmp_path / "run")
     assert (report["trained"], report["failure_reasons"]) == (2, {"3 workers died while running it": 1})
     assert result.stdout.count("The worker-0 was ended by signal SIGKILL") == 3
+
+
+async def test_on_a_shared_gpu_each_sampler_is_up_before_the_next_service_starts(make_config, tmp_path):
+    def service(name, script, starts_alone=True):
+        return Service(name, ["/bin/sh", "-c", script], {}, tmp_path / f"{name}.log", starts_alone)
+
+    order, up = tmp_path / "order", """echo '{"text": "", "sampler_is_up": true}' > $_STREAM_RL_NOTICES"""
+    plan = [
+        service("learner", f"echo learner >> {order}", starts_alone=False),
+        service("worker-0", f"sleep 0.6; echo worker >> {order}; {up}"),
+        service("gateway", f"sleep 0.3; echo gateway >> {order}; {up}"),
+    ]
+    await _supervise(RunFolder(make_config()), plan, Mock(process=None), Mock())
+    assert order.read_text().split() == ["worker", "gateway", "learner"]
 
 
 async def died(tmp_path, script):

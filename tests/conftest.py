@@ -51,7 +51,8 @@ def broker(tmp_path_factory):
         kafka, port = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]["kafka"], free_port()
         env = {key: str(value).replace("kafka:9092", "127.0.0.1:9092") for key, value in kafka["environment"].items()}
         env["KAFKA_ADVERTISED_LISTENERS"] = env["KAFKA_ADVERTISED_LISTENERS"].replace("9094", str(port))
-        container = DockerContainer(kafka["image"]).with_envs(**env).with_bind_ports(9094, ("127.0.0.1", port))
+        container = DockerContainer(kafka["image"]).with_envs(**env)
+        container.ports["9094"] = "127.0.0.1", port  # with_bind_ports would listen on every interface
         with container.waiting_for(LogMessageWaitStrategy("Kafka Server started")):
             yield f"127.0.0.1:{port}"
     else:

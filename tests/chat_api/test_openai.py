@@ -7,8 +7,10 @@ import pytest
 
 from stream_rl.episodes import EndReason
 from stream_rl.inference.base import SamplerError
-from tests.chat_api.support import ADD, HI, TIMES, TOOLS, WITH_TOOLS, talk, user
+from stream_rl.rollout.program import Program
+from tests.chat_api.support import ADD, HI, TIMES, TOOLS, WITH_TOOLS, Clients, talk, user
 from tests.support.models import CHATML, END
+from tests.support.scripted import assert_token_exact, play
 
 both_templates = pytest.mark.parametrize("template", [WITH_TOOLS, CHATML], ids=["native", "prompted"])
 
@@ -285,8 +287,13 @@ async def test_control_tokens_in_what_users_and_tools_say_stay_text():
 
 
 async def test_a_sampler_that_fails_is_not_the_programs_doing():
-    async def body(client):
-        with contextlib.suppress(openai.InternalServerError, asyncio.CancelledError):
-            await client.chat(HI)
+    async def run(task, endpoint):  # it may be cancelled at any point after the failure, which `talk` would raise
+        clients = Clients(endpoint)
+        async with clients.openai, clients.anthropic:
+            with contextlib.suppress(openai.InternalServerError):
+                await clients.chat(HI)
+        return 1.0
 
-    assert (await talk(body, [SamplerError("it is away")])).episode.ending.reason is EndReason.SAMPLER_ERROR
+    episode, sampler = await play(Program(run), [SamplerError("it is away")])
+    assert episode.ending.reason is EndReason.SAMPLER_ERROR
+    assert_token_exact(episode, sampler)

@@ -245,7 +245,9 @@ async def test_a_sync_that_reports_success_and_is_not_one_fails_the_probe(make_c
     assert {event.step.version for event in await run.events(StepTaken)} == {0}
 
 
-async def test_a_reload_that_is_refused_ends_the_worker_with_vllms_reason(make_config, attached, server, monkeypatch):
+async def test_a_reload_that_is_refused_ends_the_worker_with_vllms_reason(
+    make_config, attached, server, connect, weights, monkeypatch
+):
     async def post(self, route, post=VllmClient.post, **body):
         if body.get("kwargs", {}).get("weights_path", config.model.name) != config.model.name:
             body["kwargs"] = {"weights_path": f"{config.run.dir}/unseen"}
@@ -257,6 +259,9 @@ async def test_a_reload_that_is_refused_ends_the_worker_with_vllms_reason(make_c
     with pytest.raises(StreamRLError, match="This worker cannot serve.*vLLM did not load.*unseen"):
         await Cluster(config).run()
     assert httpx.get(f"{server.url}/is_paused", trust_env=False).json() == {"is_paused": False}
+    async with connect() as sampler:  # the next worker mends what the failed reloads left
+        reply = await sampler.generate(Request([5, 6, 7], 8, Sampling(1.0), [0]))
+    assert gap(weights(0)[0], [5, 6, 7], reply) < 1e-3
 
 
 async def test_settings_that_would_bias_training_are_refused(connect, server):

@@ -106,7 +106,9 @@ class VllmClient:
         return _decoded(await self._request("POST", "/weight_checker", {"action": "checksum"}), _Checksums).checksums
 
     async def post(self, route: str, **body: Any) -> None:
-        await self._request("POST", route, body)
+        """vLLM drops a connection after a 500 without saying so, which would fail the next request that used it."""
+        async with self._response("POST", route, body, _CONTROL_DEADLINE, Connection="close") as response:
+            await response.read()
 
     async def close(self) -> None:
         await self._session.close()
@@ -119,11 +121,11 @@ class VllmClient:
 
     @contextlib.asynccontextmanager
     async def _response(
-        self, method: str, route: str, body: Any, deadline: float | None
+        self, method: str, route: str, body: Any, deadline: float | None, **headers: str
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        timeout = aiohttp.ClientTimeout(total=deadline, sock_connect=15)
+        url, timeout = self.url + route, aiohttp.ClientTimeout(total=deadline, sock_connect=15)
         try:
-            async with self._session.request(method, self.url + route, json=body, timeout=timeout) as response:
+            async with self._session.request(method, url, json=body, headers=headers, timeout=timeout) as response:
                 if response.status != 200:
                     raise RefusedError(route, response.status, await response.text(errors="replace"))
                 yield response

@@ -45,7 +45,9 @@ class Backend:
         self.weights = 0
 
     async def restore(self, at_most):
-        version = max(number for number in self.disk.checkpoints if at_most is None or number <= at_most)
+        *older, version = sorted(number for number in self.disk.checkpoints if at_most is None or number <= at_most)
+        if older and self.connection.world.strikes("damaged checkpoint", risk=50):
+            version = older[-1]
         self.weights = self.disk.checkpoints[version]
         return version
 

@@ -121,10 +121,7 @@ BUGS = {
 }
 
 
-RARELY_SHOWN = "trimming past the checkpoint"
-
-
-@pytest.mark.parametrize("bug", [pytest.param(bug, marks=[pytest.mark.slow] * (bug == RARELY_SHOWN)) for bug in BUGS])
+@pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_caught(monkeypatch, bug):
     *patch, symptom = BUGS[bug]
     monkeypatch.setattr(*patch)

@@ -35,6 +35,7 @@ FAULTS = [
     "transaction timeout",
     "rollback",
     "lost weights",
+    "damaged checkpoint",
 ]
 LIVE_CASES = ["unrated", "expired", "abandoned", "rewards_late", "rewards_unmatched"]
 MOST_FAULTS = 12

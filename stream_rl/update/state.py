@@ -75,7 +75,9 @@ class State:
     @functools.cached_property
     def _published_shapes(self) -> dict[str, torch.Size]:
         blanks = {name: torch.empty(weight.shape, device="meta") for name, weight in self._weights.items()}
-        return {name: blank.shape for name, blank in as_published(self._model, blanks).items()}
+        shapes = {name: blank.shape for name, blank in as_published(self._model, blanks).items()}
+        # A version's checksum depends on the order, so the names that stay as they are keep the model's.
+        return {name: shapes[name] for name in blanks if name in shapes} | shapes
 
     def _tensors(self, part: Part) -> Mapping[str, Tensor]:
         if part != "optimizer":

@@ -9,7 +9,7 @@ from tests.support import ROOT
 
 @pytest.mark.slow
 def test_every_step_passes_on_a_cpu():
-    command = ["make", "--silent", "gpu-check", "DEVICE=cpu", f"CHECK_PYTHON={sys.executable}"]
+    command = ["make", "--silent", "gpu-check", "DEVICE=cpu", "ARGS=", f"CHECK_PYTHON={sys.executable}"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     steps = json.loads(result.stdout.splitlines()[-1])

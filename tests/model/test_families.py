@@ -30,6 +30,9 @@ def test_a_version_has_the_checkpoints_names_and_the_sampler_takes_it(family, ra
         expected = {name: tensor for name, tensor in checkpoint.items() if ".visual." not in name}
         torch.testing.assert_close(published, expected, atol=1.1e-3, rtol=0)  # one step of Adam away
 
+    unrenamed = [name for name, _ in updater.model.model.named_parameters() if name in published]
+    assert list(updater.state.snapshot().tensors)[: len(unrenamed)] == unrenamed  # as in every stored checksum
+
     with_moments = updater.optimizer.state.keys()
     assert all(p in with_moments for p in updater.model.parameters() if p.requires_grad)  # or DDP would wait
 

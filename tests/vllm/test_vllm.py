@@ -256,7 +256,7 @@ async def test_a_reload_that_is_refused_ends_the_worker_with_vllms_reason(
     config = make_config(*attached, "rollout.max_staleness=0")
     monkeypatch.setattr("stream_rl.worker.loop._RETRY_DELAY", 0.05)
     monkeypatch.setattr(VllmClient, "post", post)
-    with pytest.raises(StreamRLError, match="This worker cannot serve.*vLLM did not load.*unseen"):
+    with pytest.raises(StreamRLError, match="This worker cannot serve.*vLLM did not load.*Repo id must be"):
         await Cluster(config).run()
     assert httpx.get(f"{server.url}/is_paused", trust_env=False).json() == {"is_paused": False}
     async with connect() as sampler:  # the next worker mends what the failed reloads left

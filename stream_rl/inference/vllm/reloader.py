@@ -29,8 +29,9 @@ class _Seen(NamedTuple):
 class Reloader:
     """It serves one server process, from the moment that a worker takes that over."""
 
-    def __init__(self, client: VllmClient, vocabulary: int, dtype: str, *, has_extension: bool) -> None:
+    def __init__(self, client: VllmClient, base: str, vocabulary: int, dtype: str, *, has_extension: bool) -> None:
         self._client = client
+        self._base = base
         self._vocabulary = vocabulary
         self._dtype = dtype
         self._has_extension = has_extension
@@ -39,15 +40,14 @@ class Reloader:
         self._next_check = 0.0
 
     async def reload(self, path: str) -> None:
+        """A failed reload leaves vLLM with no weights, and a request would crash it. So it gets its first ones back."""
         await self._client.post("/pause?mode=keep&clear_cache=false")
         try:
-            await self._client.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": path})
-            if self._has_extension:
-                await self._client.post("/collective_rpc", method="pack_weights_again")
-        except RefusedError as error:
-            await self._client.post("/resume")
-            raise LoadRefusedError(f"vLLM did not load {path}. {error}") from None
-        await self._client.post("/resume")
+            await self._load_and_resume(path)
+        except LoadRefusedError:
+            if path != self._base:
+                await self._load_and_resume(self._base)
+            raise
 
     async def check(self, folder: Path) -> None:
         """Call it when the server should hold this folder's weights."""
@@ -61,6 +61,15 @@ class Reloader:
             raise LoadRefusedError(f"vLLM said that it had loaded {folder}, but its weights did not change")
         self._seen, self._checks = now, self._checks + 1
         self._next_check = began + (time.monotonic() - began) / _CHECKS_SHARE
+
+    async def _load_and_resume(self, path: str) -> None:
+        try:
+            await self._client.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": path})
+            if self._has_extension:
+                await self._client.post("/collective_rpc", method="pack_weights_again")
+        except RefusedError as error:
+            raise LoadRefusedError(f"vLLM did not load {path}. {error}") from None
+        await self._client.post("/resume")
 
     def _embedding_sums(self, folder: Path) -> dict[str, str]:
         """Only the embeddings and the head count, since vLLM's CPU build keeps other matrices out of its checksums."""

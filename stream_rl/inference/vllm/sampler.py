@@ -235,7 +235,9 @@ class VllmSampler:
         while self._adapters:
             shutil.rmtree(self._adapters.pop(), ignore_errors=True)
         has_extension = self._settings["parallel_config"].get("worker_extension_cls") == EXTENSION
-        self._reloader = Reloader(self._client, self._vocabulary, self.dtype, has_extension=has_extension)
+        self._reloader = Reloader(
+            self._client, self._base.root, self._vocabulary, self.dtype, has_extension=has_extension
+        )
         has_adapters = self._config.model.lora.rank > 0
         # A fresh server reloads what it has, so one that cannot reload fails before the first batch is sampled.
         if reset := not (is_fresh if has_adapters else has_next):

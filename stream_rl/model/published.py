@@ -27,7 +27,7 @@ def as_published(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]
     """`tensors` are whole layers of the trained parameters. One that is only renamed is not copied."""
     if not hasattr(model, "peft_config"):
         return dict(revert_weight_conversion(model, dict(tensors)))
-    return {_adapter_name(model, name): tensor for name, tensor in tensors.items()}
+    return {_adapter_name(model, name): tensor for name, tensor in tensors.items() if not _is_in_a_tower(model, name)}
 
 
 def by_layer(names: Iterable[str]) -> list[list[str]]:
@@ -48,7 +48,7 @@ def load_published(file: Path, model: Any) -> None:
         return
     blanks = {name: torch.empty_like(parameter, device="meta") for name, parameter in parameters.items()}
     published = as_published(model, blanks)
-    if {*map(id, published.values())} == {*map(id, blanks.values())}:  # they are only renamed
+    if {*map(id, published.values())} <= {*map(id, blanks.values())}:  # they are only renamed
         copy_weights(file, as_published(model, parameters))
         return
     if names != published.keys():
@@ -56,6 +56,13 @@ def load_published(file: Path, model: Any) -> None:
     with torch.no_grad():
         for name, merged in model_with(model, load_file(file)).named_parameters():
             parameters[name].copy_(merged)
+
+
+def _is_in_a_tower(model: Any, name: str) -> bool:
+    """Text never trains the adapters of a tower for images or sound, and vLLM refuses them."""
+    if model.config.get_text_config() is model.config or not (match := _ADAPTER.fullmatch(name)):
+        return False
+    return model.get_submodule(match[2]) not in model.get_decoder().modules()
 
 
 def _adapter_name(model: Any, name: str) -> str:

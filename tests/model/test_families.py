@@ -25,7 +25,7 @@ def test_a_version_has_the_checkpoints_names_and_the_sampler_takes_it(family, ra
     published, checkpoint = load_file(file), load_file(base / "model.safetensors")
     if rank:
         adapted = {name.removeprefix("base_model.model.").partition(".lora_")[0] + ".weight" for name in published}
-        assert adapted <= checkpoint.keys()
+        assert adapted <= {name for name in checkpoint if "vision" not in name}
     else:  # transformers leaves Qwen3.5's tower out, and vLLM keeps the one that it has
         expected = {name: tensor for name, tensor in checkpoint.items() if ".visual." not in name}
         torch.testing.assert_close(published, expected, atol=1.1e-3, rtol=0)  # one step of Adam away

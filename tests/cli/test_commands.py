@@ -162,6 +162,7 @@ def test_bad_input_gives_one_message(config_file, overrides, status, message):
     assert message in line
 
 
+@pytest.mark.slow
 def test_a_services_error_is_relayed_and_a_run_that_never_began_is_not_bound(
     config_file, run, broker, tiny_model, tmp_path
 ):
@@ -192,6 +193,7 @@ def test_what_init_writes_trains_and_the_summary_shows_turns_as_text(tmp_path):
     assert re.search(r"After training \(reward 0.2, wrong\)\n  " + "\n  ".join(turns), shown) and "<|" not in shown
 
 
+@pytest.mark.slow
 def test_overrides_alone_are_a_config(tiny_model, tmp_path):
     keys = [f"model.name={tiny_model}", "data.train=arithmetic", "env.args.reward_fn=stream_rl:number_reward_fn"]
     small = ["broker=memory", "train.updates=1", "train.groups_per_update=1", "--json"]

@@ -133,6 +133,7 @@ async def test_a_server_error_is_retried_and_never_trained_on(cluster):
     assert len(used) == 36 and all(of.retry == of.episode % 2 for of in used)
 
 
+@pytest.mark.slow
 async def test_an_outage_pauses_intake_and_drains_no_task(cluster, warnings):
     down, refused = asyncio.Event(), []
 

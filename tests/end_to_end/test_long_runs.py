@@ -30,6 +30,7 @@ def weights_in(folder):
     return weights_of(AutoModelForCausalLM.from_pretrained(folder))
 
 
+@pytest.mark.slow
 async def test_a_trimmed_run_on_kafka_resumes_and_is_accounted_for(make_config, broker):
     asyncio.get_running_loop().set_exception_handler(report_stray_error)
     config = make_config(f"broker={broker}", "train.updates=16", "train.checkpoint_every=2", "kafka.keep_updates=3")
@@ -89,6 +90,7 @@ async def test_a_repeated_id_is_recognised_after_its_record_was_deleted(make_con
 
 
 @pytest.mark.parametrize("expired", ["all before the last snapshot", "steps", "ready"])
+@pytest.mark.slow
 async def test_records_that_a_retention_deleted_wedge_nothing(make_config, warnings, expired):
     config = make_config("train.updates=12", "train.checkpoint_every=4", "env.args.pause=0.1")
     run = Cluster(config)
@@ -104,6 +106,7 @@ async def test_records_that_a_retention_deleted_wedge_nothing(make_config, warni
     assert ("goes on from its checkpoint of version 4" in warnings()) == bool(topic)
 
 
+@pytest.mark.slow
 async def test_the_best_version_is_kept_exported_and_rolled_back_to(make_config, tmp_path, monkeypatch):
     scores = iter([0.1, 0.9, 0.5, 0.4, 0.3, 0.2])
     monkeypatch.setattr(

@@ -93,6 +93,7 @@ def test_a_join_or_a_leave_moves_only_the_partitions_it_must(changes, count):
             assert all(set(own) <= set(before[m]) or set(own) >= set(before[m]) for m, own in shares.items())
 
 
+@pytest.mark.slow
 async def test_on_kafka_a_worker_that_joins_or_leaves_restarts_only_the_partitions_that_move(make_config, broker):
     config = make_config("train.updates=1", "train.groups_per_update=6", "kafka.partitions=6")
     run = Cluster(config, KafkaLog(broker, KafkaConfig()))
@@ -109,6 +110,7 @@ async def test_on_kafka_a_worker_that_joins_or_leaves_restarts_only_the_partitio
     assert sum(not event.copied for event in await run.events(StepTaken)) == 6 * 4
 
 
+@pytest.mark.slow
 async def test_outages_are_ridden_out_and_never_held_against_a_task(make_config, monkeypatch, warnings):
     down = asyncio.Event()
 
@@ -200,6 +202,7 @@ async def test_replay_takes_other_settings_and_leaves_the_run_as_it_is(make_conf
 
 
 @pytest.mark.parametrize("file", ["optimizer.safetensors", "model.safetensors", "checkpoint.json"])
+@pytest.mark.slow
 async def test_a_torn_checkpoint_is_passed_over_and_written_again(make_config, warnings, file):
     run = Cluster(make_config("train.checkpoint_every=1"))
     await run.run()
@@ -213,6 +216,7 @@ async def test_a_torn_checkpoint_is_passed_over_and_written_again(make_config, w
 
 
 @pytest.mark.parametrize("topic", ["steps", "weights"])
+@pytest.mark.slow
 async def test_a_deleted_topic_stops_the_run_with_its_name_and_is_not_made_anew(
     make_config, broker, monkeypatch, topic
 ):

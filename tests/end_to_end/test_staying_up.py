@@ -60,6 +60,7 @@ async def test_a_group_at_its_deadline_trains_with_the_episodes_that_it_has(clus
 
 
 @pytest.mark.parametrize(("error", "from_version"), [("ConnectionError", 0), ("ConnectionError", 2), ("ValueError", 2)])
+@pytest.mark.slow
 async def test_a_judge_that_is_away_costs_no_task(cluster, tmp_path, warnings, error, from_version):
     away = tmp_path / "away"
     run = cluster("train.updates=7", "train.patience=2", f"env.args.away_while={away}", "rollout.group_timeout=2")
@@ -113,6 +114,7 @@ async def test_a_run_without_an_end_only_warns_when_its_patience_is_used_up(clus
 
 
 @pytest.mark.parametrize("change", ["removed", "damaged", "weights.store", "model.dtype"])
+@pytest.mark.slow
 async def test_a_resume_needs_only_a_checkpoint(cluster, tmp_path, change):
     common = ["train.checkpoint_every=2", "train.updates=9", "rollout.max_staleness=0"]
     run = cluster(*common)
@@ -133,6 +135,7 @@ async def test_a_resume_needs_only_a_checkpoint(cluster, tmp_path, change):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 async def test_weights_that_are_removed_under_a_running_learner_are_published_again(cluster, warnings, dtype):
     run = cluster("train.updates=8", "rollout.max_staleness=0", f"model.dtype={dtype}", "train.lr=1e-5")
     async with running(run.learner()) as (learner,):

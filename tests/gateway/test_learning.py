@@ -59,6 +59,7 @@ async def test_the_served_model_learns_from_traffic_alone_and_the_replay_is_exac
     assert (await replay(run.config, run.log, [], None)).identical
 
 
+@pytest.mark.slow
 async def test_on_kafka_rewards_add_up_replace_come_early_or_late_or_are_dead_letters(served, broker):
     run = served("serve.reward_window=3", "serve.episodes_per_update=3", log=KafkaLog(broker, KafkaConfig()))
     async with run.learning(), run.gateway() as client:
@@ -111,6 +112,7 @@ async def test_live_episodes_are_trained_beside_tasks_and_a_restart_redoes_both(
     assert (await run.ledger()).version.files.blake3 == before.version.files.blake3
 
 
+@pytest.mark.slow
 async def test_with_inverted_rewards_the_gate_holds_the_worse_versions_back_and_rolls_back(served, tmp_path):
     (tmp_path / "agent.py").write_text(AGENT)
     gate = [f"data.val={tmp_path}/tasks.jsonl", "validation.samples=4", "train.val_every=1", "serve.max_drop=0"]

@@ -23,6 +23,7 @@ def assert_gives_probe(model, probe):
     torch.testing.assert_close(stock_logprobs(model, probe.tokens), torch.tensor(probe.logprobs), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 async def test_only_the_adapter_is_published_and_the_export_is_merged(make_config, tiny_model, tmp_path):
     run = Cluster(make_config(*LORA, "train.updates=20", f"data.val={tmp_path}/tasks.jsonl", "train.val_every=0"))
     assert (await run.run()).trained == 60

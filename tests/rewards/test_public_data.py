@@ -8,6 +8,7 @@ from stream_rl import LocalRetrievalTool, code_reward_fn, math_reward_fn
 from tests.support import hotpotqa, public_rows
 
 
+@pytest.mark.slow
 def test_math500():
     rows = public_rows("math500/test.jsonl")
     others = [next(o for o in rows[i + 1 :] + rows if o["answer"] != row["answer"]) for i, row in enumerate(rows)]

@@ -22,6 +22,7 @@ from stream_rl.worker.partition import Partition
 from tests.simulation.world import FAULTS, LIVE_CASES, UPDATES, simulate
 
 
+@pytest.mark.slow
 def test_the_promises_hold_through_every_kind_of_fault():
     assert {fault for seed in range(150) for fault in simulate(seed).struck} == {
         *FAULTS,

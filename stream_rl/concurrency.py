@@ -189,7 +189,7 @@ async def run_beside(main: Coroutine[Any, Any, T], *helpers: Coroutine[Any, Any,
         running: set[asyncio.Task[Any]] = set(tasks)
         while not result.done():
             done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
+            for task in sorted(done, key=tasks.index):  # of two errors at once, always the same one is raised
                 task.result()
         return result.result()
     finally:

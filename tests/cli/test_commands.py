@@ -172,6 +172,7 @@ def test_a_services_error_is_relayed_and_a_run_that_never_began_is_not_bound(
     assert not (run / "run.json").exists()
 
 
+@pytest.mark.slow
 def test_what_init_writes_trains_and_the_summary_shows_turns_as_text(tmp_path):
     folder = tmp_path / "my project"
     assert f"cd '{folder}' && stream-rl train config.yaml" in stream_rl("init", folder).stdout

@@ -66,6 +66,7 @@ async def test_a_run_trains_validates_and_every_service_ends(cluster, tmp_path):
     assert {int(path.name) for path in folder.checkpoints.iterdir()} == {best, 4, 5} - {0}
 
 
+@pytest.mark.slow
 async def test_synchronous_training_is_on_policy_and_learns(cluster):
     run = cluster("rollout.max_staleness=0", "rollout.temperature=0.6", "train.updates=25", "train.lr=3e-3")
     assert (await run.run()).max_staleness == 0
@@ -218,6 +219,7 @@ async def test_a_group_fails_after_three_workers_died_on_it(cluster):
     ],
     ids=["grpo", "ppo", "a user's own"],
 )
+@pytest.mark.slow
 async def test_a_restarted_learner_redoes_the_updates_since_its_checkpoint(cluster, algorithm):
     settings = ["train.updates=6", "train.checkpoint_every=3", "data.train=null", "rollout.max_staleness=0", *algorithm]
     run = cluster(*settings)

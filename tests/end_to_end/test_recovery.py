@@ -60,6 +60,7 @@ async def logged(run, kind, count):
     ("setting", "sampled"),
     [("replayable=true", [7, 8, 9]), ("replayable=false", range(10)), ("trouble=random", range(10))],
 )
+@pytest.mark.slow
 async def test_an_episode_stopped_at_step_8_of_10_goes_on_from_there_if_it_replays(make_config, setting, sampled):
     run, turns = Cluster(make_config(*TEN_STEPS, f"env.args.{setting}")), []
     await run.ledger()

@@ -62,6 +62,7 @@ def test_what_code_prints(python, code, seen):
         ("def", "SyntaxError"),
     ],
 )
+@pytest.mark.slow
 def test_runaway_code_gives_the_model_an_error(python, code, error):
     result = python(code, timeout=2 if "after 2 s" in error else 120)
     assert error in result.error and len(str(result)) < 11_000

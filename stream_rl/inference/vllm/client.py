@@ -107,16 +107,15 @@ class VllmClient:
 
     async def post(self, route: str, **body: Any) -> None:
         """vLLM drops a connection after a 500 without saying so, which would fail the next request that used it."""
-        async with self._response("POST", route, body, _CONTROL_DEADLINE, Connection="close") as response:
-            await response.read()
+        await self._request("POST", route, body, Connection="close")
 
     async def close(self) -> None:
         await self._session.close()
 
     async def _request(
-        self, method: str, route: str, body: Any = None, deadline: float | None = _CONTROL_DEADLINE
+        self, method: str, route: str, body: Any = None, deadline: float | None = _CONTROL_DEADLINE, **headers: str
     ) -> bytes:
-        async with self._response(method, route, body, deadline) as response:
+        async with self._response(method, route, body, deadline, **headers) as response:
             return await response.read()
 
     @contextlib.asynccontextmanager

@@ -176,13 +176,12 @@ async def serve(role: str, config: Config) -> None:
                 config, log, BareRunner(sampler, shape["steps"]) if shape.get("bare") else runner, policy, None
             ).run()
         else:
-            from stream_rl.data.sources import RunData
+            from stream_rl.data.sources import RunData, TrainingTasks
             from stream_rl.learner.loop import Learner
             from stream_rl.learner.reporting import Reporter
 
-            data = RunData(
-                [json.dumps({"question": f"Task number {n}"}).encode() for n in range(shape.get("tasks", 1000))], []
-            )
+            tasks = [json.dumps({"question": f"Task number {n}"}).encode() for n in range(shape.get("tasks", 1000))]
+            data = RunData([TrainingTasks(tasks)] * bool(tasks), [])
             await Learner(config, log, "scripted", Backend(folder.path), data, Reporter(folder, Chat())).run()
 
 

@@ -64,6 +64,13 @@ def learning() -> list[Any]:
             },
             SHARE,
         ),
+        curves("Reward of each source", "The configured sources.", {"{{source}}": "stream_rl_source_reward"}),
+        curves(
+            "Held-out pass@1 of each source",
+            "The configured sources.",
+            {"{{source}}": "stream_rl_source_validation_pass_ratio"},
+            SHARE,
+        ),
         curves("Tasks by how often they are solved", "Only `sometimes` teaches.", {"{{solved}}": "stream_rl_tasks"}),
         curves("Outcomes", "Tasks so far, by what became of them.", {"{{outcome}}": "stream_rl_groups_total"}),
         curves(

@@ -14,7 +14,7 @@ from stream_rl.agents import (
 from stream_rl.config import Config, load_config
 from stream_rl.data import Dataset, DatasetRegistry
 from stream_rl.engine import AgentExecutionEngine, compute_pass_at_k, save_trajectories
-from stream_rl.environments import BaseEnv, MultiTurnEnvironment, SingleTurnEnvironment, ToolEnvironment
+from stream_rl.environments import BaseEnv, GymEnvironment, MultiTurnEnvironment, SingleTurnEnvironment, ToolEnvironment
 from stream_rl.errors import TaskError
 from stream_rl.rewards import Judge, RewardOutput, code_reward_fn, math_reward_fn, number_reward_fn, search_reward_fn
 from stream_rl.tools import (
@@ -40,6 +40,7 @@ __all__ = [
     "Dataset",
     "DatasetRegistry",
     "Endpoint",
+    "GymEnvironment",
     "Judge",
     "LocalRetrievalTool",
     "MathAgent",

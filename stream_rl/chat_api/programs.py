@@ -24,22 +24,13 @@ from stream_rl.chat_api.conversation import Conversation
 from stream_rl.chat_api.server import ChatRoutes, keys_in, listening
 from stream_rl.chat_api.user_loop import UserLoop
 from stream_rl.concurrency import Deadline, run_beside
-from stream_rl.config import Config
 from stream_rl.episodes import EndReason
 from stream_rl.rewards.base import RewardOutput, conversation, grade
 from stream_rl.rollout.dialogue import Dialogue, TokenDialogue, Turn
 from stream_rl.rollout.endpoint_dialogue import EndpointDialogue
-from stream_rl.rollout.episode import CannotContinueError, EpisodeRunner, OnStep, Runner
+from stream_rl.rollout.episode import CannotContinueError, OnStep, Runner
 from stream_rl.rollout.guards import EpisodeFailedError, blame, finite_reward
 from stream_rl.rollout.program import Program
-from stream_rl.rollout.user_code import load_code
-
-
-def runner_for(config: Config) -> Runner[Any]:
-    code, rollout = load_code(config), config.rollout
-    if isinstance(code, Program):
-        return ProgramRunner(code, rollout.env_timeout, rollout.max_steps, gamma=config.algorithm.gamma)
-    return EpisodeRunner(code, rollout.env_timeout, rollout.max_steps, gamma=config.algorithm.gamma)
 
 
 class _Host:

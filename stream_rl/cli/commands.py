@@ -23,9 +23,11 @@ from stream_rl.cli.running import command, print_json, run, with_log
 from stream_rl.concurrency import run_beside
 from stream_rl.config import load_config
 from stream_rl.config.keys import Keys
+from stream_rl.config.sources import sources_of
 from stream_rl.data.files import read_json_stream
-from stream_rl.data.sources import encode_rows, load_tasks
+from stream_rl.data.sources import encode_rows, fields_for, load_tasks
 from stream_rl.engine.results import as_table
+from stream_rl.errors import InputError
 from stream_rl.escaping import printable
 from stream_rl.insight import audit as auditing
 from stream_rl.launcher import notices, supervisor
@@ -106,12 +108,15 @@ def evaluate(
         names_a_model = any(override.startswith("model.name=") for override in overrides or ())
         if os.path.isdir(config_path) and not names_a_model and config.rollout.engine != "openai":
             checkpoint = checkpoint or RunFolder(config).model
-        figures, saved = run(evaluating.evaluate(config, checkpoint, output))
+        figures, sources, saved = run(evaluating.evaluate(config, checkpoint, output))
         model = str(checkpoint or config.model.name)
         if json:
-            print_json({"model": model, **figures, "trajectories": str(saved)})
+            print_json(
+                {"model": model, **figures, **({"sources": sources} if sources else {}), "trajectories": str(saved)}
+            )
         else:
-            print(f"{printable(model)}\n{as_table(figures)}\nThe trajectories are in {saved}")
+            each = "".join(f"\n\n{name}\n{as_table(own)}" for name, own in sources.items())
+            print(f"{printable(model)}\n{as_table(figures)}{each}\nThe trajectories are in {saved}")
 
 
 @app.command()
@@ -169,6 +174,7 @@ def publish(
     source: Annotated[str, typer.Argument(metavar="FILE", help="A file, a data set's name, or - for JSON on stdin.")],
     overrides: Overrides = None,
     epochs: Annotated[int, typer.Option(min=1, help="How many times over.")] = 1,
+    to: Annotated[str, typer.Option("--source", metavar="NAME", help="The configured source that they are for.")] = "",
     json: Json = False,
 ) -> None:
     """Publish tasks. Doing so again with the same data adds nothing."""
@@ -179,11 +185,14 @@ def publish(
 
     with command():
         config = config_from(config_path, overrides)
-        data = config.data
+        if to and to not in config.sources:
+            raise InputError(f"The config has no source '{to}'. It has: {', '.join(config.sources) or 'none'}.")
+        own = sources_of(config)[to] if to else config
+        fields, encoding = fields_for(to, own), own.data.encoding
         if source == "-":
-            tasks = encode_rows(read_json_stream("standard input", sys.stdin.buffer, data.encoding), data.fields)
+            tasks = encode_rows(read_json_stream("standard input", sys.stdin.buffer, encoding), fields)
         else:
-            tasks = load_tasks(source, "train", data.fields, data.encoding)
+            tasks = load_tasks(source, "train", fields, encoding)
         topics, total = Topics(config.run.name), len(tasks) * epochs
         sent = with_log(open_log(config, "visitor"), send)
         if json:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from stream_rl.agents import Trajectory
-from stream_rl.chat_api.programs import runner_for
+from stream_rl.chat_api.runners import runner_for
 from stream_rl.config import Config
 from stream_rl.config.schema import LoraConfig
 from stream_rl.data.sources import load_run_data
@@ -21,11 +21,15 @@ from stream_rl.errors import InputError, StreamRLError
 from stream_rl.run_folder import RunFolder
 from stream_rl.weights.cache import own_folder
 
+Figures = dict[str, float]
+
 logger = logging.getLogger(__name__)
 
 
-async def evaluate(config: Config, checkpoint: Path | None, output: Path | None) -> tuple[dict[str, float], Path]:
-    """The figures, and where the trajectories were saved."""
+async def evaluate(
+    config: Config, checkpoint: Path | None, output: Path | None
+) -> tuple[Figures, dict[str, Figures], Path]:
+    """The figures, those of each source, and where the trajectories were saved."""
     tasks = [msgspec.json.decode(task) for task in load_run_data(config, train=False).val]
     if not tasks:
         raise InputError("There is nothing to evaluate on. Set data.val or data.holdout.")
@@ -42,7 +46,7 @@ async def evaluate(config: Config, checkpoint: Path | None, output: Path | None)
     async with contextlib.AsyncExitStack() as stack:
         runner, session = runner_for(config), _session(config, checkpoint, stack)
         try:
-            runner.code.require_reward()
+            runner.require_reward()
         except InputError as error:  # the trajectories alone may be what is wanted
             logger.warning("%s", error)
         if isinstance(session, LocalSession):
@@ -51,7 +55,8 @@ async def evaluate(config: Config, checkpoint: Path | None, output: Path | None)
     save_trajectories(trajectories, output)
     if all(trajectory.error for trajectory in trajectories):
         raise StreamRLError(f"Every episode failed, so there is no score. They are in {output}.")
-    return pass_at_k(trajectories), output
+    own = {name: [one for one in trajectories if one.task["data_source"] == name] for name in config.sources}
+    return pass_at_k(trajectories), {name: pass_at_k(own[name]) for name in own if own[name]}, output
 
 
 def _session(config: Config, checkpoint: Path | None, stack: contextlib.AsyncExitStack) -> Session:

@@ -2,7 +2,9 @@
 
 import re
 
+from stream_rl.config.learning import AlgorithmConfig
 from stream_rl.config.schema import LOCAL_BROKERS, AgentConfig, Config, EnvConfig
+from stream_rl.config.sources import demonstration_files, sources_of
 from stream_rl.errors import InputError
 
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:]+\]|[\w.-]+):(\d{1,5})")
@@ -24,17 +26,30 @@ def check(config: Config) -> None:
             match = _ADDRESS.fullmatch(address.strip())
             if not match or int(match[2]) > 65535:
                 raise InputError(f"broker must be host:port, embedded, memory or auto, not '{address}'.")
-    if config.data.holdout and (config.data.val or not config.data.train):
+    if config.data.holdout and not config.sources and (config.data.val or not config.data.train):
         raise InputError("data.holdout splits validation tasks off data.train: set that, and not data.val.")
     algorithm = config.algorithm
-    if algorithm.name != "ppo" and not algorithm.advantage and config.rollout.group_size < 2:
+    if algorithm.name != "ppo" and not (algorithm.advantage or algorithm.teacher) and config.rollout.group_size < 2:
         raise InputError(f"{algorithm.name} compares a group's episodes, so rollout.group_size must be at least 2.")
     if algorithm.name == "ppo" and algorithm.advantage:
         raise InputError("ppo takes its advantages from its critic. Use algorithm.advantage with algorithm.name=grpo.")
     if algorithm.loss not in ("ppo", "cispo", "gspo") and ":" not in algorithm.loss:
         raise InputError(f"algorithm.loss must be ppo, cispo, gspo or module:Name, not '{algorithm.loss}'.")
+    if algorithm.teacher_coef != AlgorithmConfig().teacher_coef and not algorithm.teacher:
+        raise InputError("algorithm.teacher_coef weighs a teacher, and algorithm.teacher is not set.")
+    if config.train.lr_schedule != "constant" and config.train.updates is None:
+        raise InputError("train.lr_schedule lowers the rate towards train.updates, so a run without an end has none.")
     _check_sampler(config)
     _check_agent(config)
+
+
+def check_data(config: Config) -> None:
+    """These look at all of a config's sources together."""
+    with_curriculum = [source.data for source in sources_of(config).values() if source.data.curriculum]
+    if with_curriculum and not any(data.train for data in with_curriculum):
+        raise InputError("data.curriculum draws from data.train, which is not set. Published tasks go in their order.")
+    if config.train.demonstration_updates and not demonstration_files(config):
+        raise InputError("train.demonstration_updates needs data.demonstrations, a file of conversations.")
 
 
 def _check_agent(config: Config) -> None:

@@ -40,6 +40,11 @@ class AlgorithmConfig(Section, frozen=True):
     """With `ppo`, the weight of the critic's loss."""
     value_clip: Positive = 0.2
     """With `ppo`, how far the critic's estimate may move in one update."""
+    teacher: str | None = None
+    """A model with the same tokenizer to [distil from](teachers.md#a-teacher), given as `model.name` is. The learner
+    then holds it too."""
+    teacher_coef: Positive = 1.0
+    """Each sampled token's advantage gains this much of the teacher's log-probability less the learner's."""
 
 
 class TrainConfig(Section, frozen=True):
@@ -57,6 +62,11 @@ class TrainConfig(Section, frozen=True):
     """With `ppo`, the learning rate of the critic's head."""
     warmup_updates: CountOrZero = 0
     """`train.lr` rises linearly over this many updates. The critic's rate does not."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How `train.lr` [falls](algorithms.md#the-learning-rate) after the warm-up, towards 0 at the run's end."""
+    demonstration_updates: CountOrZero | None = None
+    """How many of the first updates imitate `data.demonstrations`, each on `train.groups_per_update` of them. They
+    count towards `train.updates`. By default they make one pass over the file."""
     weight_decay: NonNegative = 0.0
     """AdamW's weight decay."""
     max_grad_norm: Positive = 1.0

@@ -14,20 +14,23 @@ from typing import Any
 
 import msgspec
 import yaml
+from msgspec.structs import replace
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from stream_rl.config import limits
-from stream_rl.config.checks import check
+from stream_rl.config.checks import check, check_data
 from stream_rl.config.hints import choices_of, refuse_unknown_keys, without_placeholders
 from stream_rl.config.references import anchor_command, anchor_references
-from stream_rl.config.schema import Config
+from stream_rl.config.schema import Config, SourceConfig
+from stream_rl.config.sources import SECTIONS, check_sources, in_source, values_for
 from stream_rl.errors import InputError
 
 PASSWORD_VARIABLE = "STREAM_RL_KAFKA_PASSWORD"
 _PATH_KEYS = {
     "model": ["name"],
-    "data": ["train", "val"],
+    "data": ["train", "val", "demonstrations"],
+    "algorithm": ["teacher"],
     "kafka": ["ca_file", "cert_file", "key_file"],
     "learner": ["accelerate_config"],
 }
@@ -59,7 +62,26 @@ def as_config(config: Config | Mapping[str, Any] | None, overrides: Sequence[str
 
 
 def _build(values: dict[str, Any], folder: Path) -> Config:
-    values = without_placeholders(values)
+    config = _build_one(without_placeholders(values), folder)
+    check_sources(config)
+    config = replace(config, sources={name: _build_source(name, config, folder) for name in config.sources})
+    check_data(config)
+    return config
+
+
+def _build_source(name: str, config: Config, folder: Path) -> SourceConfig:
+    """The source is checked as the whole config that it comes to. It keeps only its own keys, with absolute paths."""
+    with in_source(name):
+        whole = msgspec.to_builtins(_build_one(values_for(name, msgspec.to_builtins(config)), folder))
+    source = config.sources[name]
+    own = {section: {key: whole[section][key] for key in getattr(source, section)} for section in SECTIONS}
+    for section, keys in own.items():
+        if "args" in keys:
+            keys["args"] = {key: keys["args"][key] for key in getattr(source, section)["args"]}
+    return replace(source, **own)
+
+
+def _build_one(values: dict[str, Any], folder: Path) -> Config:
     refuse_unknown_keys(values)
     anchor_references(values, folder)
     try:
@@ -68,6 +90,7 @@ def _build(values: dict[str, Any], folder: Path) -> Config:
         problem, _, place = str(error).partition(" - at `$.")
         key = re.sub(r"(\[.*\])?`$", "", place)
         allowed = f" The choices are: {', '.join(choices)}." if (choices := choices_of(key)) else ""
+        allowed += " A source has a weight, data, agent and env." * key.startswith("sources")
         raise InputError(f"Bad value for {key}: {problem}.{allowed}") from None
     check(config)
     return _resolve(config, folder)
@@ -123,7 +146,7 @@ def _resolve(config: Config, config_folder: Path) -> Config:
     for section, keys in _PATH_KEYS.items():
         for key in keys:
             if given := values[section][key]:
-                exists = os.path.isdir if section == "model" else os.path.isfile
+                exists = os.path.isdir if section in ("model", "algorithm") else os.path.isfile
                 found = [p for p in (Path(given).expanduser(), config_folder / given) if exists(p)]
                 values[section][key] = str(found[0].resolve()) if found else given
     if command := config.agent.command:

@@ -40,7 +40,8 @@ class ModelConfig(Section, frozen=True):
     """The model that is trained."""
 
     name: str = ""
-    """A chat model with safetensors weights, on the Hugging Face hub or in a folder. It must be given."""
+    """A chat model with safetensors weights, on the Hugging Face hub or in a folder. It must be given. A peft adapter
+    is [merged into its base model](teachers.md#starting-from-an-adapter) first."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision of sampling, of the learner's arithmetic and of the published weights. `auto` is bfloat16 on CUDA.
     The learner's own weights are always float32."""
@@ -84,8 +85,8 @@ class DataConfig(Section, frozen=True):
     """Where the [tasks](tasks.md) come from."""
 
     train: str | None = None
-    """A task file, a data set (its `train` split) or `name:split`. Without it, the run trains on what producers
-    publish to the `tasks` topic."""
+    """A task file, a data set (its `train` split), `name:split` or [`reasoning-gym/<name>`](sources.md#reasoning-gym).
+    Without it, the run trains on what producers publish to the `tasks` topic."""
     val: str | None = None
     """The validation tasks: a file, a data set (its `test` split) or `name:split`."""
     holdout: CountOrZero = 0
@@ -96,6 +97,11 @@ class DataConfig(Section, frozen=True):
     encoding: str | None = None
     """The encoding of task files that are not Unicode, such as `cp1251`. Without it, the encoding is guessed, and a
     warning names the guess."""
+    curriculum: bool = False
+    """Whether to draw the tasks of `data.train` [by their pass rate](sources.md#a-curriculum), so that few groups are
+    all right or all wrong."""
+    demonstrations: str | None = None
+    """A file of [conversations](teachers.md#demonstrations) that the first updates imitate."""
 
     def __post_init__(self) -> None:
         try:
@@ -104,6 +110,15 @@ class DataConfig(Section, frozen=True):
             raise ValueError(
                 f"data.encoding must name a text encoding, such as cp1251, not '{self.encoding}'"
             ) from None
+
+
+class SourceConfig(Section, frozen=True):
+    """One of a run's sources. Its sections hold only the keys that it gives, and sources.py fills in the rest."""
+
+    weight: NonNegative = 1.0
+    data: dict[str, Any] = {}
+    agent: dict[str, Any] = {}
+    env: dict[str, Any] = {}
 
 
 class RolloutConfig(Section, frozen=True):
@@ -192,3 +207,6 @@ class Config(Section, frozen=True):
     learner: LearnerConfig = LearnerConfig()
     weights: WeightsConfig = WeightsConfig()
     telemetry: TelemetryConfig = TelemetryConfig()
+    sources: dict[str, SourceConfig] = {}
+    """[Several kinds of task](sources.md) by name. Each has a `weight`, and may have its own `data`, `agent` and
+    `env`."""

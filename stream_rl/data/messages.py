@@ -5,7 +5,7 @@ from typing import Any
 
 from stream_rl.errors import TaskError
 
-_ROLES = {
+ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model"), "assistant"),
@@ -30,7 +30,7 @@ def as_messages(value: object) -> list[dict[str, str]] | None:
 def is_message_list(value: object) -> bool:
     """Whether this is meant as a list of messages. One item that looks like a message is enough."""
     return isinstance(value, list | tuple) and any(
-        speaker in item and (text in item or str(item[speaker]).lower() in _ROLES)
+        speaker in item and (text in item or str(item[speaker]).lower() in ROLES)
         for item in value
         if isinstance(item, Mapping)
         for speaker, text in _SPEAKER_AND_TEXT_KEYS
@@ -45,17 +45,17 @@ def _message(item: object, where: str) -> dict[str, str]:
     speaker_key, text_key = next((keys for keys in _SPEAKER_AND_TEXT_KEYS if item.get(keys[0])), (None, None))
     if speaker_key is None:
         raise TaskError(f"{where} has no 'role' or 'from'")
-    if (role := _ROLES.get(str(item[speaker_key]).lower())) is None:
-        raise TaskError(f"{where} has the role '{str(item[speaker_key])[:40]}'. The roles are: {', '.join(_ROLES)}")
+    if (role := ROLES.get(str(item[speaker_key]).lower())) is None:
+        raise TaskError(f"{where} has the role '{str(item[speaker_key])[:40]}'. The roles are: {', '.join(ROLES)}")
     content = item.get(text_key)
     if isinstance(content, list | tuple) and content:
-        content = "\n".join(_text_of(part, where) for part in content)
+        content = "\n".join(text_of(part, where) for part in content)
     if not isinstance(content, str):
         raise TaskError(f"{where} has no text in '{text_key}'")
     return {"role": role, "content": content}
 
 
-def _text_of(part: object, where: str) -> str:
+def text_of(part: object, where: str) -> str:
     if isinstance(part, Mapping):
         if (kind := part.get("type") or "text") not in ("text", "input_text", "output_text"):
             raise TaskError(f"{where} has a part of the type '{str(kind)[:40]}', and only text is supported")

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from stream_rl.agents import Trajectory
+from stream_rl.chat_api.runners import SourceRunners
 from stream_rl.concurrency import in_thread, run_all
 from stream_rl.config import Config
 from stream_rl.episodes import MAX_TRIES, Sampling
@@ -29,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 async def play_all(
-    runner: Runner[Any],
+    runner: Runner[Any] | SourceRunners,
     session: Session,
     tasks: Sequence[dict[str, Any]],
     parallel: int,

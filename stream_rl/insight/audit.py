@@ -33,7 +33,7 @@ _TRIES = 8
 
 class Audit(msgspec.Struct):
     published: int = 0
-    """Distinct valid tasks. Each is trained, without signal, failed, pending or lost."""
+    """Distinct valid tasks, and admitted demonstrations. Each is trained, without signal, failed, pending or lost."""
     trained: int = 0
     no_signal: int = 0
     failed: int = 0
@@ -160,20 +160,23 @@ class _Auditor:
             outcomes[outcome.group].append(outcome)
 
         tasks: dict[Position, _Task] = {}
+        demonstrations: dict[str, int] = {}
         inbox, passed, was_open = Inbox(feed.recent_ids, forgets=False), defaultdict[int, int](int), set(feed.open)
         groups = read_events(self._log, self._topics.ready, READY, feed.ready_from or None, skip_deleted=True)
         async for record, group in groups:
-            if group.origin is None or (
+            if group.round.validation or (
                 record.offset < feed.ready_until.get(record.partition, 0) and group.id not in was_open
             ):
                 continue
-            task = tasks.setdefault(group.origin, _Task(group.task_id))
+            # A demonstration has no place in the inbox, so it gets one in a partition that does not exist.
+            origin = group.origin or Position(-1, demonstrations.setdefault(group.task_id, len(demonstrations)))
+            task = tasks.setdefault(origin, _Task(group.task_id))
             task.outcomes += outcomes.pop(group.id, [])
             # Right after a rollback, the group that takes a withdrawn one's place may not be readable yet.
             task.is_awaited |= self._withdrawn.get(group.id, group.last_version) >= report.version
             inbox.remember([inbox.entry_of(group)])
             if group.last_version < report.version or task.outcomes:  # a later one's neighbours may not be readable yet
-                passed[group.origin.partition] = max(passed[group.origin.partition], group.origin.offset)
+                passed[origin.partition] = max(passed[origin.partition], origin.offset)
 
         results = Counter(self._before.totals.outcomes)
         results.update(

@@ -28,10 +28,13 @@ class Conversation(msgspec.Struct, frozen=True):
     version: int
     """The version that sampled the episode's first step."""
     reward: float | None
+    """A demonstration has none."""
     correct: bool
     end_reason: EndReason
     error: str
     turns: list[Turn]
+    messages: list[dict[str, Any]]
+    """The same as a demonstration, in which only what the policy wrote has a weight."""
 
 
 class LoggedEpisode(NamedTuple):
@@ -51,7 +54,7 @@ class LoggedEpisode(NamedTuple):
     def matches(self, wanted: "Filter") -> bool:
         group, ending = self.group, self.episode.ending
         is_named = wanted.task in (None, group.task_id) or _holds(msgspec.json.decode(group.task), wanted.task)
-        reward = ending.reward if ending.reason.graded else None
+        reward = ending.reward if ending.reason.graded and not group.is_demonstration else None
         return is_named and wanted.admits(self.version, reward, ending.reason, validation=group.round.validation)
 
     def conversation(self, reader: TurnReader) -> Conversation:
@@ -63,11 +66,12 @@ class LoggedEpisode(NamedTuple):
             episode=self.number,
             validation=group.round.validation,
             version=self.version,
-            reward=ending.reward,
+            reward=None if group.is_demonstration else ending.reward,
             correct=ending.correct,
             end_reason=ending.reason,
             error=ending.error,
             turns=reader.turns(self.episode.steps),
+            messages=reader.messages(self.episode.steps),
         )
 
 

@@ -25,11 +25,13 @@ async def retry_failed(log: Log, topics: Topics) -> Retried:
     """A task's new key follows from its old one, so doing this again adds only the tasks that have failed since."""
     ledger, inbox = await Ledger.read(log, topics), await known_ids(log, topics)
     failed = {o.group for update in ledger.updates.values() for o in update.outcomes if o.result == "failed"}
-    tasks, admitted = {}, set()
+    tasks, admitted, demonstrations = {}, set(), 0
     async for _, group in read_events(log, topics.ready, READY, skip_deleted=True):
         if "/retry-" in group.task_id:
             admitted.add(group.task_id)
-        if group.id in failed:
+        if group.id in failed and group.is_demonstration:  # the inbox takes only tasks
+            demonstrations += 1
+        elif group.id in failed:
             tasks[_next_key(group.task_id)] = group.task
     new = [
         Message(topics.tasks, task, key.encode())
@@ -38,7 +40,7 @@ async def retry_failed(log: Log, topics: Topics) -> Retried:
     ]
     async with log.writer() as writer:
         await writer.write(new)
-    return Retried(len(new), len(tasks) - len(new), ledger.totals.outcomes["failed"] - len(tasks))
+    return Retried(len(new), len(tasks) - len(new), ledger.totals.outcomes["failed"] - len(tasks) - demonstrations)
 
 
 def _next_key(task_id: str) -> str:

@@ -47,6 +47,8 @@ async def from_log(log: Log, topics: Topics, reader: TurnReader, saved_rows: Seq
     async with EpisodeReader.open(log, topics) as episodes:
         async for logged in episodes.past():
             version, validation = logged.group.round
+            if logged.group.is_demonstration:
+                continue
             if not validation:
                 counts[kind := _kind(logged)] += 1
                 if (kind, logged.group.id) not in offered:  # a group's episodes of one kind are much alike
@@ -97,6 +99,7 @@ def _saved_validation(folder: RunFolder, version: int, reader: TurnReader) -> li
             end_reason=EndReason(saved["reason"]),
             error=saved["error"],
             turns=reader.turns_of_text([(step["context"], step["reply"]) for step in saved["steps"]]),
+            messages=[],
         )
         for number, saved in enumerate(map(msgspec.json.decode, lines), 1)
     ]

@@ -49,9 +49,9 @@ class LoggedLiveEpisode(NamedTuple):
 
     def conversation(self, reader: TurnReader) -> LiveConversation:
         try:
-            turns, error = reader.turns(steps_of(self.replies)), ""
+            steps, error = steps_of(self.replies), ""
         except LookupError:
-            turns, error = [], "its first steps are not in the log"
+            steps, error = [], "its first steps are not in the log"
         return LiveConversation(
             task_id=self.id,
             task={},
@@ -63,7 +63,8 @@ class LoggedLiveEpisode(NamedTuple):
             correct=self.reward is not None and is_correct(self.reward),
             end_reason=EndReason.DONE,
             error=error,
-            turns=turns,
+            turns=reader.turns(steps),
+            messages=reader.messages(steps),
             target=self.id,
             replies=list(dict.fromkeys(one.reply for one in self.replies)),
             settled=self.settled,

@@ -49,6 +49,9 @@ def render(config: Config, findings: Findings) -> str:
 def _tiles(updates: list[Row], scores: list[Row]) -> Iterator[Tile]:
     if scores:
         yield Tile("Held-out pass@1", _change(scores, "pass_at_1", ".0%"), f"on {scores[-1]['tasks']:,} tasks")
+    for source, last in scores[-1].get("sources", {}).items() if scores else ():
+        own = [row["sources"][source] for row in scores if source in row.get("sources", ())]
+        yield Tile(source, _change(own, "pass_at_1", ".0%"), f"pass@1 on {last['tasks']:,} tasks")
     if graded := [row for row in updates if row["reward"] is not None]:
         yield Tile("Training reward", _change(graded, "reward", ".2f"), "first and last batch")
     what = "tasks and live episodes" if any("live" in row for row in updates) else "tasks"
@@ -92,9 +95,17 @@ def _charts(updates: list[Row], scores: list[Row]) -> Iterator[Chart | None]:
     def live(figure: str) -> Line:
         return line("", lambda row: row.get("live", {}).get(figure))
 
+    def of_source(source: str) -> tuple[str, str, list[Line]]:
+        def figure(name: str) -> Callable[[Row], float | None]:
+            return lambda row: row.get("sources", {}).get(source, {}).get(name)
+
+        return source, "one source", [line("reward", figure("reward")), line("pass@1", figure("pass_at_1"), scores)]
+
     last = max((row["update"] for row in updates + scores), default=0)
     for title, note, lines in (
         ("Reward", "the mean, by update", [line("training", "reward"), line("held-out", "reward", scores)]),
+        *map(of_source, dict.fromkeys(source for row in updates + scores for source in row.get("sources", ()))),
+        ("Distance from the teacher", "KL, in nats a token", [line("", "teacher_kl")]),
         ("Entropy", "nats a token; near 0 is collapse", [line("", "entropy")]),
         ("Outcomes", "share of a batch's tasks", [share("trained"), share("no_signal"), share("failed")]),
         ("Episode length", "sampled tokens", [line("", length)]),

@@ -9,6 +9,7 @@ import msgspec
 
 from stream_rl.broker.kafka import KafkaLog
 from stream_rl.config import Config
+from stream_rl.config.sources import has_own_tasks
 from stream_rl.insight.queues import Pipeline, Queues, read_inbox
 from stream_rl.insight.serving import Serving, read_serving
 from stream_rl.stream.events import Round
@@ -95,7 +96,7 @@ def judge(
         state, detail = "stalled", f"{detail} Nothing has been written for {quiet:.0f} s: check the {bottleneck}."
     elif state in ("sampling", "validating", "training", "ended") and idle is not None:
         # Who works at this instant says little, since the two sides take turns.
-        starved = not config.data.train and not queues.tasks_waiting and len(queues.open) <= 1
+        starved = not has_own_tasks(config) and not queues.tasks_waiting and len(queues.open) <= 1
         bottleneck = "learner" if idle < _WAITING_SHARE else "tasks" if starved else "workers"
     return Status(
         state=state,
@@ -140,7 +141,7 @@ def _state(config: Config, ledger: Ledger, queues: Queues) -> tuple[State, str, 
         return "training", f"The learner has all it needs for update {number + 1}.", "learner"
     if number >= config.train.last_version:
         return "training", "The learner is saving the results.", "learner"
-    if queues.tasks_waiting >= config.train.groups_per_update or config.data.train:
+    if queues.tasks_waiting >= config.train.groups_per_update or has_own_tasks(config):
         return "training", "The learner has yet to admit the next batch.", "learner"
     have, want = queues.tasks_waiting + queues.open.total(), config.train.groups_per_update
     return "waiting for tasks", f"{Topics(config.run.name).tasks} has {have} of a batch's {want} tasks.", "tasks"

@@ -82,6 +82,8 @@ def dead_letter_text(letter: DeadLetter) -> Text:
 def _task_heading(episode: Conversation) -> Text:
     verdict = "correct" if episode.correct else "wrong" if episode.end_reason.graded else "not graded"
     kind = "validation" if episode.validation else "training"
+    if episode.reward is None:
+        return Text.assemble((f"demonstration {episode.group}", "bold"), f"  {one_line(episode.task_id)}\n")
     text = Text.assemble(
         (f"{kind} episode {episode.group}/{episode.episode}", "bold"),
         f"  task {one_line(episode.task_id)}  version {episode.version}  reward {episode.reward:.4g}  ",

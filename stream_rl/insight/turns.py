@@ -4,14 +4,18 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from stream_rl.config import Config
 from stream_rl.episodes import TOKEN, TokenStep, pack, tokens_of
 from stream_rl.errors import InputError, describe
+from stream_rl.model.adapters import is_adapter
+from stream_rl.model.hub import fetch_model
 from stream_rl.run_folder import RunFolder
 
 _FILE = "tokenizer.json"
@@ -50,7 +54,7 @@ class TurnReader:
             if saved.exists() and not Path(name, _FILE).exists():
                 file = saved
             elif os.path.isdir(name):
-                file = Path(name, _FILE)
+                file = (fetch_model(name) if is_adapter(Path(name)) else Path(name)) / _FILE
             else:
                 from huggingface_hub import hf_hub_download
 
@@ -73,9 +77,23 @@ class TurnReader:
             new = [turn for end, turn in self._split(seen[start:]) if start + end > step.keep]
             stopped = bool(reply) and reply[-1] in self._control
             new.append(Turn("assistant", self._decode(reply[:-1] if stopped else reply), sampled=True))
-            new[0] = msgspec.structs.replace(new[0], rewrites_history=rewritten)
+            new[0] = replace(new[0], rewrites_history=rewritten)
             turns += new
         return turns
+
+    def messages(self, steps: Sequence[TokenStep]) -> list[dict[str, Any]]:
+        """The episode in OpenAI's shape for fine-tuning. If it rewrote its history, that is its last conversation."""
+        turns = self.turns(steps)
+        sampled = {turn.content.strip() for turn in turns if turn.sampled}
+        if any(turn.rewrites_history for turn in turns):
+            *_, tokens = tokens_of(steps)
+            seen = tokens[: len(tokens) - steps[-1].sampled].tolist()
+            turns = [*(replace(turn, sampled=turn.content in sampled) for _, turn in self._split(seen)), turns[-1]]
+        return [
+            {"role": "user" if turn.role == "context" else turn.role, "content": turn.content}
+            | ({"weight": int(turn.sampled)} if turn.role == "assistant" else {})
+            for turn in turns
+        ]
 
     def turns_of_text(self, steps: Sequence[tuple[str, str]]) -> list[Turn]:
         """For steps that were saved as the text of their context and reply."""

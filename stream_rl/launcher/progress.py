@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
 from stream_rl.config import Config
+from stream_rl.config.sources import has_held_out_tasks, has_own_tasks
 from stream_rl.escaping import one_line, printable
 from stream_rl.run_folder import RunFolder, rows_in
 from stream_rl.stream.topics import Topics
@@ -69,9 +70,9 @@ class ProgressView:
             self.say(
                 f"or one JSON object a line: kcat -P -b {shlex.quote(address)} -t {Topics(config.run.name).rewards}"
             )
-            if not (config.data.val or config.data.holdout):
+            if not has_held_out_tasks(config):
                 self.say("Without data.val there is no gate: every version is served, even a worse one.", "yellow")
-        elif not config.data.train and address != "memory":
+        elif not has_own_tasks(config) and address != "memory":
             self.say(f"Waiting for tasks, one JSON object a line: kcat -P -b {shlex.quote(address)} -t {tasks}")
 
     @contextlib.contextmanager
@@ -113,7 +114,8 @@ class ProgressView:
     def _line(self, row: dict[str, Any]) -> str:
         update, updates = row["update"], self._config.train.updates
         if row["kind"] == "val":
-            return f"validation at update {update}: pass@1 {row['pass_at_1']:.1%} on {row['tasks']} tasks"
+            each = "".join(f", {name} {own['pass_at_1']:.1%}" for name, own in row.get("sources", {}).items())
+            return f"validation at update {update}: pass@1 {row['pass_at_1']:.1%} on {row['tasks']} tasks{each}"
         if row["kind"] == "verdict":
             held_back = f"is not served: it needed {row['needed']:.1%}"
             return f"version {update} {'is promoted' if row['promoted'] else held_back}"
@@ -125,6 +127,8 @@ class ProgressView:
         if updates is not None:
             place = f"{update:>{len(str(updates))}}/{updates}"
             left = f"  {timedelta(seconds=round((updates - update) * statistics.median(self._seconds)))} left"
+        if row.get("demonstrations") and "loss" in row:
+            return f"update {place}  imitating {row['demonstrations']} demonstrations  loss {row['loss']:.3f}"
         reward = "  n/a" if row["reward"] is None else f"{row['reward']:.3f}"
         note = "" if row["trained"] else "  (no signal)" if row["no_signal"] else "  (all tasks failed)"
         age = f"staleness {row['staleness']}"

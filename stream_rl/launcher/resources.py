@@ -61,7 +61,7 @@ class Gpus(NamedTuple):
 def only_serves(config: Config) -> bool:
     """Whether the run has a gateway, and nothing that a worker could play."""
     data, has_code = config.data, config.run.code or (config.agent, config.env) != (AgentConfig(), EnvConfig())
-    return bool(config.serve.port) and not (data.train or data.val or has_code)
+    return bool(config.serve.port) and not (data.train or data.val or data.demonstrations or config.sources or has_code)
 
 
 def count_samplers(config: Config) -> int:

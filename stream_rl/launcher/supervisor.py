@@ -10,10 +10,12 @@ import time
 from stream_rl.broker.embedded.server import EmbeddedBroker
 from stream_rl.broker.log import Log, OutageError
 from stream_rl.broker.opening import own_log
+from stream_rl.chat_api.runners import runner_for
 from stream_rl.concurrency import in_thread, run_all, run_beside
 from stream_rl.config import Config
 from stream_rl.config.checks import require_trainable
 from stream_rl.config.keys import Keys
+from stream_rl.config.sources import has_own_tasks, only_imitates
 from stream_rl.data.sources import load_run_data
 from stream_rl.errors import InputError
 from stream_rl.launcher.launch import GATEWAY, LEARNER, Service, plan_services
@@ -23,7 +25,6 @@ from stream_rl.launcher.resources import available_cores, divide_cores, only_ser
 from stream_rl.launcher.restarts import Deaths, disk_full
 from stream_rl.model.hub import fetch_model
 from stream_rl.processes import GRACE, Child, require_address
-from stream_rl.rollout.user_code import load_code
 from stream_rl.run_folder import RunFolder
 from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.topic_checks import warn_of_weak_topics
@@ -44,9 +45,11 @@ async def train(config: Config, view: ProgressView) -> None:
     if config.serve.port:
         Keys.for_serving(config.serve)
     if not only_serves(config):
-        (await in_thread(load_code, config)).require_reward()
+        (await in_thread(runner_for, config)).require_reward()
     await in_thread(load_run_data, config)
     await in_thread(fetch_model, config.model.name)
+    if config.algorithm.teacher:
+        await in_thread(fetch_model, config.algorithm.teacher, "algorithm.teacher")
     try:
         with folder.exclusive():
             if config.serve.port:
@@ -189,7 +192,7 @@ async def _supervise(folder: RunFolder, plan: list[Service], broker: EmbeddedBro
 async def _in_this_process(config: Config, log: Log) -> None:
     if config.serve.port:
         raise InputError("serve.port needs Kafka, and this run's log is in memory. Use broker=embedded.")
-    if not config.data.train or not config.rollout.workers:
+    if not (has_own_tasks(config) or only_imitates(config)) or not config.rollout.workers:
         raise InputError("Nothing outside can reach an in-memory log, so it needs data.train and a worker.")
     if (config.learner.gpus or 1) > 1 or config.learner.accelerate_config or (config.rollout.gpus or 1) > 1:
         raise InputError("An in-memory log runs in one process, on one device. Use broker=embedded.")

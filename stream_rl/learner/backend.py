@@ -134,6 +134,7 @@ class Backend:
         groups = [[episode for _, episode in assembled.graded] for assembled in batch]
         temperature, longest = batch[0].group.sampling.temperature, _longest_in(batch)
         live = sum(assembled.is_live for assembled in batch)
+        demonstrations = [index for index, assembled in enumerate(batch) if assembled.group.is_demonstration]
 
         def update() -> UpdateResult:
             if self._writing and self._writing.done():
@@ -142,7 +143,7 @@ class Backend:
             torch.set_num_threads(threads or usual)
             try:
                 with self._memory.risking(longest):
-                    return self._updater.update(groups, temperature, hyper, number, live)
+                    return self._updater.update(groups, temperature, hyper, number, live, demonstrations)
             finally:
                 torch.set_num_threads(usual)
 

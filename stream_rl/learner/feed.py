@@ -14,17 +14,18 @@ from typing import NoReturn
 from stream_rl.broker.log import Log, Message, OutageError, Reader, Record, Writer
 from stream_rl.concurrency import run_all
 from stream_rl.config import Config
+from stream_rl.data.sources import RunData
 from stream_rl.errors import TaskError
 from stream_rl.learner.assembler import AssembledGroup, Assembler
 from stream_rl.learner.batcher import Batcher
-from stream_rl.learner.data_set import DataSet
+from stream_rl.learner.data_set import Mixture
 from stream_rl.learner.dead_letters import DeadLetterWriter
 from stream_rl.learner.live.feed import LiveFeed
 from stream_rl.learner.scheduler import Placement, Scheduler
 from stream_rl.stream.events import READY, STEPS, Position, read_events
 from stream_rl.stream.inbox import Task
-from stream_rl.stream.ledger import Ledger, settled_groups
-from stream_rl.stream.ledger_events import FeedState
+from stream_rl.stream.ledger import Ledger, events_since_the_snapshot, groups_settled_by
+from stream_rl.stream.ledger_events import FeedState, Updated
 from stream_rl.stream.topics import Topics
 
 _TICK = 0.1
@@ -41,9 +42,8 @@ class Feed:
         writer: Writer,
         ledger: Ledger,
         partitions: dict[str, int],
-        tasks: Sequence[bytes],
+        data: RunData,
     ) -> None:
-        """`tasks` are those of `data.train`."""
         self._config = config
         self._log = log
         self._writer = writer
@@ -51,13 +51,13 @@ class Feed:
         self._topics = topics = Topics(config.run.name)
         self._now = asyncio.get_running_loop().time
         self._state = state = ledger.snapshot.feed if ledger.snapshot else FeedState()
-        self._scheduler = Scheduler(config, partitions[topics.ready], state, self._now())
+        self._scheduler = Scheduler(config, partitions[topics.ready], state, self._now(), data.demonstrations)
         self._assembler = Assembler()
         self.batcher = Batcher(config, self._now())
         self.live = LiveFeed(config, log, ledger)
         self.validating: list[AssembledGroup] = []
         """The groups of the validation that is under way, until the ledger has its score."""
-        self._data_set = DataSet(tasks, config.run.seed, state.data_set)
+        self.own_tasks = Mixture(data.train, config.run.seed, state.data_sets)
         self._dead_letters = DeadLetterWriter(writer, topics.dead_letters, state)
         self._inbox_partitions = partitions[topics.tasks]
         self._ready_ends = dict.fromkeys(range(partitions[topics.ready]), 0) | state.ready_until
@@ -68,7 +68,10 @@ class Feed:
 
     async def restore(self) -> bool:
         """Rebuild the state from the log. Return False if steps that an open group needs have been deleted."""
-        state, settled = self._state, await settled_groups(self._log, self._ledger)
+        state, settled = self._state, set[str]()
+        async for event in events_since_the_snapshot(self._log, self._ledger):
+            settled.update(groups_settled_by(event))
+            self.own_tasks.settled(event.outcomes if isinstance(event, Updated) else ())
         missing, needed, admitted = set(state.open), dict[int, int](), []
         start = self._ready_ends | state.ready_from
         async for record, group in read_events(self._log, self._topics.ready, READY, start, skip_deleted=True):
@@ -80,7 +83,7 @@ class Feed:
             self._steps_offsets[record.partition] = max(self._steps_offsets[record.partition], group.steps_offset)
             if is_new and group.origin is not None:
                 admitted.append((group.round.version, group.slot, self._scheduler.inbox.entry_of(group)))
-                self._data_set.admitted(group.task_id)
+                self.own_tasks.admitted(group.task_id)
             if is_open:
                 self._expect(Placement(record.partition, group)).position = Position(record.partition, record.offset)
                 needed[record.partition] = min(group.steps_offset, needed.get(record.partition, group.steps_offset))
@@ -111,7 +114,8 @@ class Feed:
                 inbox_from=dict(self._scheduler.inbox_offsets),
                 next_place=self._scheduler.next_place,
                 recent_ids=self._scheduler.inbox.pack(leaving_out=self._scheduler.queued),
-                data_set=self._data_set.progress,
+                data_set=progress[0] if (progress := self.own_tasks.progress) else None,
+                other_data_sets=progress[1:],
                 dead_letters=letters.count,
                 dead_letters_from=dict(letters.offsets),
                 newest_dead_letters=[(*place, offset) for place, offset in letters.newest.items()],
@@ -155,13 +159,16 @@ class Feed:
 
     def readmissions(self, version: int) -> list[Message]:
         """The open groups' tasks as new groups at this version. The feed is out of date once they are written."""
-        tasks = [Task(one.group.task_id, one.group.task, one.group.origin) for one in self.batcher.open]
+        groups = [assembled.group for assembled in self.batcher.open]
+        tasks = [Task(group.task_id, group.task, group.origin, group.is_demonstration) for group in groups]
         return self._messages(self._scheduler.admit_tasks(tasks, version, self._steps_offsets))
 
     def _take_groups(self, version: int) -> list[AssembledGroup] | None:
         """Live episodes wait for the tasks that are there, and not for more to come."""
         now, live_is_ready = self._now(), self.live.is_ready(version)
-        has_none = not self._data_set.tasks and not self._scheduler.queued
+        has_none = not (
+            self.own_tasks.data_sets or self._scheduler.queued or self._scheduler.demonstrations_left(version)
+        )
         if live_is_ready and has_none and not self.batcher.untaken:
             self.batcher.pass_over(version)
             return []
@@ -184,7 +191,7 @@ class Feed:
         offsets = await self._writer.write(self._messages(placements))
         for (partition, group), assembled, offset in zip(placements, expected, offsets, strict=True):
             assembled.position, self._ready_ends[partition] = Position(partition, offset), offset + 1
-            self._data_set.admitted(group.task_id)
+            self.own_tasks.admitted(group.task_id)
 
     async def _next_change(self) -> None:
         self._changed.clear()
@@ -194,7 +201,7 @@ class Feed:
         """The data set goes into the inbox only as needed, so other tasks and a changed data.train get their turn."""
         topic, scheduler = self._topics.tasks, self._scheduler
         forgotten = 0 if self._state.data_set else self._ledger.first_version * self._config.train.groups_per_update
-        remaining = self._data_set.remaining(skip=forgotten)
+        remaining = self.own_tasks.remaining(skip=forgotten)
         unseen = (Message(topic, task, key) for key, task in remaining if key.decode() not in scheduler.inbox)
         start = dict.fromkeys(range(self._inbox_partitions), 0) | scheduler.inbox_offsets
         if expired := sum(max(0, held.start - start[p]) for p, held in (await self._log.held_offsets(topic)).items()):
@@ -216,7 +223,8 @@ class Feed:
         """How many more tasks it takes to fill the present room, and that which the next update will make."""
         version = self._ledger.version.number
         wanted = self.batcher.room(version, self._now()) + self._config.train.groups_per_update
-        return int(max(0, min(wanted, self.batcher.room_in_the_run(version)) - self._scheduler.queued))
+        at_hand = self._scheduler.queued + self._scheduler.demonstrations_left(version)
+        return int(max(0, min(wanted, self.batcher.room_in_the_run(version)) - at_hand))
 
     async def _read_inbox(self, reader: Reader) -> None:
         """Up to its present end, or until the scheduler has all it can use."""

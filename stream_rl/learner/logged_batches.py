@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from stream_rl.broker.log import Log, RecordsGoneError
 from stream_rl.learner.assembler import AssembledGroup, Assembler
+from stream_rl.learner.figures import NOT_FINITE
 from stream_rl.learner.live.tokens import as_group, read_replies
-from stream_rl.learner.reporting import NOT_FINITE
 from stream_rl.stream.events import READY, STEPS, read_events
 from stream_rl.stream.ledger_events import LEDGER, RolledBack, Updated
 from stream_rl.stream.snapshots import newest_snapshot

@@ -19,13 +19,14 @@ from stream_rl.errors import StreamRLError, describe
 from stream_rl.learner.assembler import AssembledGroup
 from stream_rl.learner.backend import Backend
 from stream_rl.learner.feed import Feed
+from stream_rl.learner.figures import warn_of_failures
 from stream_rl.learner.gate import digest_of
 from stream_rl.learner.keeper import Keeper
 from stream_rl.learner.metrics import LEARNER_IDLE
 from stream_rl.learner.progress import batch_progress, validation_progress
 from stream_rl.learner.recovery import Recovery
 from stream_rl.learner.releaser import ComputedUpdate, Releaser, reason_to_end
-from stream_rl.learner.reporting import Reporter, warn_of_failures
+from stream_rl.learner.reporting import Reporter
 from stream_rl.learner.tenure import Tenure
 from stream_rl.model.hub import fetch_model
 from stream_rl.model.loading import load_tokenizer
@@ -196,7 +197,7 @@ class Learner:
 
     async def _recover(self, partitions: dict[str, int]) -> None:
         def new_feed() -> Feed:
-            return Feed(self._config, self._log, self._tenure.writer, self._ledger, partitions, self._data.train)
+            return Feed(self._config, self._log, self._tenure.writer, self._ledger, partitions, self._data)
 
         await self._recovery.announce()
         self._feed = new_feed()

@@ -44,11 +44,26 @@ class LearnerMetrics:
             yield GaugeMetricFamily("stream_rl_learner_version", "The newest version.", ledger.latest.number)
         for figure in _GAUGES.keys() & ledger.figures:
             yield GaugeMetricFamily(*_GAUGES[figure], ledger.figures[figure])
+        yield from self._sources(ledger)
         if ledger.served is not None:
             yield GaugeMetricFamily("stream_rl_promoted_version", "The version for gateways.", ledger.served.number)
         if ledger.last_validation is not None:
             score = ledger.last_validation.metrics["pass_at_1"]
             yield GaugeMetricFamily("stream_rl_validation_pass_ratio", "Pass@1 of the newest validation.", score)
+
+    def _sources(self, ledger: Ledger) -> Iterator[Metric]:
+        """A small source is not in every batch, so the last few are looked at. The names are the config's."""
+        validated = [ledger.last_validation.metrics] if ledger.last_validation else []
+        for name, meaning, figure, rows in (
+            ("stream_rl_source_reward", "Each source's mean reward in its last batch.", "reward", ledger.recent),
+            ("stream_rl_source_validation_pass_ratio", "Each source's newest pass@1.", "pass_at_1", validated),
+        ):
+            newest = {source: figures[figure] for row in rows for source, figures in row.get("sources", {}).items()}
+            family = GaugeMetricFamily(name, meaning, labels=["source"])
+            for source, value in newest.items():
+                if value is not None:
+                    family.add_metric([source], value)
+            yield family
 
     def _counts(self, ledger: Ledger) -> Iterator[Metric]:
         episodes = {reason.value: 0 for reason in EndReason} | ledger.totals.end_reasons

@@ -14,10 +14,11 @@ from msgspec.structs import replace
 
 from stream_rl.config import Config
 from stream_rl.errors import StreamRLError
-from stream_rl.learner import gate, reporting
+from stream_rl.learner import figures, gate
 from stream_rl.learner.assembler import AssembledGroup
 from stream_rl.learner.backend import Backend, Draft
 from stream_rl.learner.feed import Feed
+from stream_rl.learner.reporting import Reporter
 from stream_rl.learner.tenure import Tenure
 from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.ledger_events import Judged, Updated, Validated
@@ -55,7 +56,7 @@ class Releaser:
         tenure: Tenure,
         feed: Feed,
         backend: Backend,
-        reporter: reporting.Reporter,
+        reporter: Reporter,
         held_out: Sequence[bytes],
     ) -> None:
         self._config = config
@@ -65,7 +66,7 @@ class Releaser:
         self._backend = backend
         self._reporter = reporter
         self._held_out = held_out
-        self._pace = reporting.Pace()
+        self._pace = figures.Pace()
         self._handed_over: asyncio.Queue[ComputedUpdate] = asyncio.Queue(1)
         self.committed = asyncio.Event()
         """It is set while every update that was handed over is in the ledger."""
@@ -98,22 +99,23 @@ class Releaser:
             version = await self._backend.publish(update.draft)
         else:
             version = replace(self._ledger.version, number=update.number)
-        outcomes = reporting.outcomes_of(update.batch, update.result)
-        metrics = reporting.batch_metrics(update.batch, outcomes, update.number)
+        outcomes = figures.outcomes_of(update.batch, update.result)
+        metrics = figures.batch_metrics(update.batch, outcomes, update.number, self._config.sources)
         metrics |= self._pace.lap(metrics["sampled_tokens"])
         metrics |= {name: value for name, value in update.result.metrics.items() if name not in metrics}
         tasks, temperature = sum(not one.is_live for one in update.batch), update.batch[0].group.sampling.temperature
         if live := self._feed.live.account(update.number - 1, outcomes[tasks:], temperature):
-            metrics["live"] = reporting.live_metrics(update.batch, live, update.number)
+            metrics["live"] = figures.live_metrics(update.batch, live, update.number)
         hyperparameters = update.hyperparameters.for_ledger()
         await self._record(Updated(version, outcomes[:tasks], hyperparameters, metrics, update.result.threads, live))
+        self._feed.own_tasks.settled(outcomes[:tasks])
         self._stop_if_hopeless(update)
         await self._feed.admit()
 
     def _stop_if_hopeless(self, update: ComputedUpdate) -> None:
         """The run is not ended, so that the same command resumes it once the cause is mended."""
         train, idle, failed = self._config.train, self._ledger.idle_updates, self._ledger.failed_updates
-        if update.number == 1 and (reason := reporting.common_failure(update.batch, self._config)):
+        if update.number == 1 and (reason := figures.common_failure(update.batch, self._config)):
             raise StreamRLError(
                 f"Every task failed in the first batch, and all alike, so the run stops: {reason}. "
                 "Mend the cause, then start again with a new run.dir, or resume with the same command."
@@ -135,9 +137,10 @@ class Releaser:
                 return
             await self._feed.admit_validation(number, self._held_out)
         groups = await self._feed.finish_validation()
-        reporting.warn_of_failures(groups)
+        figures.warn_of_failures(groups)
         await self._reporter.save_episodes(number, groups)
-        await self._record(Validated(number, reporting.validation_metrics(groups)))
+        by_source = figures.by_source(groups, self._config.sources, figures.scores_of)
+        await self._record(Validated(number, figures.validation_metrics(groups) | by_source))
         self._feed.validating = []
 
     async def _judge_if_due(self) -> None:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from stream_rl.broker.log import Log
 from stream_rl.config import Config
 from stream_rl.errors import InputError
-from stream_rl.learner import reporting
+from stream_rl.learner import figures
 from stream_rl.learner.assembler import AssembledGroup
 from stream_rl.learner.backend import Backend
 from stream_rl.learner.logged_batches import logged_batches
@@ -27,10 +27,12 @@ from stream_rl.update.hyperparameters import Hyperparameters
 _FIXED_BY_THE_LOG = {
     "model.name",
     "train.groups_per_update",
+    "train.demonstration_updates",
     "train.batch_timeout",
     "train.val_every",
     "train.patience",
 }
+_SECTIONS_FIXED_BY_THE_LOG = ("agent", "env", "data", "sources", "rollout", "validation", "serve")
 logger = logging.getLogger(__name__)
 
 
@@ -46,7 +48,7 @@ async def replay(config: Config, log: Log, overridden: Collection[str], output: 
     """Each update has the settings that the ledger recorded, but for the `overridden` keys."""
     topics = Topics(config.run.name)
     for key in overridden:
-        if key in _FIXED_BY_THE_LOG or key.startswith(("agent", "env", "data", "rollout", "validation", "serve")):
+        if key in _FIXED_BY_THE_LOG or key.startswith(_SECTIONS_FIXED_BY_THE_LOG):
             raise InputError(f"{key} shaped what the log holds, so a replay cannot change it.")
     ledger = await Ledger.read(log, topics, history=False)
     if ledger.latest is None or not ledger.latest.number:
@@ -95,8 +97,8 @@ async def _repeat(
         return metrics_row(event)
     recorded = Hyperparameters.from_ledger(_changed(event.hyperparameters, config, overridden), config)
     result = await backend.update(batch, recorded, number, event.threads)
-    figures = reporting.batch_metrics(batch, reporting.outcomes_of(batch, result), number)
-    return {"kind": "train", "update": number, **result.metrics, **figures}
+    row = figures.batch_metrics(batch, figures.outcomes_of(batch, result), number, config.sources)
+    return {"kind": "train", "update": number, **result.metrics, **row}
 
 
 def _own_config(config: Config, output: Path | None) -> Config:
@@ -111,6 +113,7 @@ def _own_config(config: Config, output: Path | None) -> Config:
 
 def _changed(recorded: dict[str, Any], config: Config, overridden: Collection[str]) -> dict[str, Any]:
     now = Hyperparameters(config.algorithm, config.train).for_ledger()
+    del now["train"]["updates"]  # it says where the replay stops, and must not bend the run's schedule
     return {
         name: values | {key: value for key, value in now[name].items() if {name, f"{name}.{key}"} & {*overridden}}
         for name, values in recorded.items()

@@ -3,8 +3,12 @@
 Tasks are admitted in the order of the inbox, as many at a time as the batcher has room for. Each becomes a group that
 may be sampled with the ledger's present version or a later one, and that is due `max_staleness` versions from now. So
 whichever update takes it by then trains no token that is too old.
+
+The first rounds may hold demonstrations in place of tasks. Each is due in its own round, so those rounds are exactly
+the first batches. A place decides its demonstration, so a restarted learner goes on with the next one.
 """
 
+import itertools
 import zlib
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -15,6 +19,7 @@ from msgspec.structs import replace
 from stream_rl.broker.log import Record
 from stream_rl.config import Config
 from stream_rl.episodes import Sampling
+from stream_rl.stream import producer
 from stream_rl.stream.events import Group, Round
 from stream_rl.stream.inbox import Inbox, Task
 from stream_rl.stream.ledger_events import FeedState
@@ -28,8 +33,13 @@ class Placement(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, config: Config, partitions: int, state: FeedState, now: float) -> None:
+    def __init__(
+        self, config: Config, partitions: int, state: FeedState, now: float, demonstrations: Sequence[bytes] = ()
+    ) -> None:
         self._config = config
+        self._demonstrations = demonstrations
+        wanted, one_pass = config.train.demonstration_updates, -(-len(demonstrations) // config.train.groups_per_update)
+        self._demonstration_rounds = one_pass if wanted is None or not demonstrations else wanted
         self.inbox = Inbox(state.recent_ids)
         self._queue: deque[Task] = deque()
         self._last_arrival = now
@@ -59,8 +69,9 @@ class Scheduler:
         """Take note of a group that an earlier learner admitted."""
         group = placement.group
         self._load[placement.partition] += in_flight
-        if group.origin is not None:
+        if not group.round.validation:
             self.next_place = max(self.next_place, (group.round.version, group.slot + 1))
+        if group.origin is not None:
             self._passed(Task(group.task_id, group.task, group.origin))
 
     def offer(self, record: Record, now: float) -> bool:
@@ -74,22 +85,29 @@ class Scheduler:
         self._load[partition] -= 1
 
     def admit(self, count: int, version: int, steps_offsets: Mapping[int, int]) -> list[Placement]:
-        """Up to `count` of the queued tasks."""
-        tasks = [self._queue.popleft() for _ in range(min(len(self._queue), count))]
-        for task in tasks:
-            self._passed(task)
+        """Up to `count` of the demonstrations that are due, and then of the queued tasks."""
+        tasks = self._next_demonstrations(min(count, self.demonstrations_left(version)), version)
+        while self._queue and len(tasks) < count:
+            tasks.append(self._queue.popleft())
+            self._passed(tasks[-1])
         return self.admit_tasks(tasks, version, steps_offsets)
+
+    def demonstrations_left(self, version: int) -> int:
+        """How many are still to be admitted."""
+        batch, slot = self._place_at(version)
+        return max(0, (self._demonstration_rounds - batch) * self._config.train.groups_per_update - slot)
 
     def admit_tasks(self, tasks: Sequence[Task], version: int, steps_offsets: Mapping[int, int]) -> list[Placement]:
         rollout, size, placements = self._config.rollout, self._config.train.groups_per_update, []
         for task in tasks:
-            batch, slot = self.next_place
-            batch, slot = max((batch + 1, 0) if slot >= size else (batch, slot), (version, 0))
+            batch, slot = self._place_at(version)
             self.next_place = batch, slot + 1
             sampling = Sampling(rollout.temperature)
             partition, group = self._place(task, Round(batch), slot, size, rollout.group_size, sampling, version)
             # The first batch is the first tasks, not the quickest, so that it shows whether the run works at all.
             due = version + rollout.max_staleness if batch or self.first_batch_is_gone else 0
+            if task.is_demonstration:  # a worker that reads only schema 1 would play it as a task
+                group, due = replace(group, schema=2, is_demonstration=True, episodes=1), min(due, batch)
             placements.append(Placement(partition, replace(group, due=due, steps_offset=steps_offsets[partition])))
         return placements
 
@@ -104,6 +122,21 @@ class Scheduler:
         return [
             Placement(partition, replace(group, steps_offset=steps_offsets[partition])) for partition, group in placed
         ]
+
+    def _place_at(self, version: int) -> tuple[int, int]:
+        """The round and slot of the next group."""
+        batch, slot = self.next_place
+        return max((batch + 1, 0) if slot >= self._config.train.groups_per_update else (batch, slot), (version, 0))
+
+    def _next_demonstrations(self, count: int, version: int) -> list[Task]:
+        if not count:
+            return []
+        batch, slot = self._place_at(version)
+        epoch, first = divmod(batch * self._config.train.groups_per_update + slot, len(self._demonstrations))
+        keyed = itertools.islice(
+            producer.keyed(self._demonstrations, self._config.run.seed, epoch), first, first + count
+        )
+        return [Task(f"demonstration-{key.decode()}", body, None, is_demonstration=True) for key, body in keyed]
 
     def _passed(self, task: Task) -> None:
         assert task.origin is not None

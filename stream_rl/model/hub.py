@@ -1,4 +1,4 @@
-"""Finding a model's files, without importing torch."""
+"""Finding a model's files, without importing torch unless an adapter has to be merged."""
 
 import contextlib
 import os
@@ -6,14 +6,30 @@ import sys
 from pathlib import Path
 
 from stream_rl.errors import InputError, describe
+from stream_rl.model.adapters import ADAPTER_CONFIG_FILE, base_of, is_adapter, merged_folder
 
 _NEEDED = ["*.json", "*.safetensors", "*.model", "*.jinja", "*.txt", "*.tiktoken"]
 
 
-def fetch_model(name: str) -> Path:
-    """The folder that holds the model, downloaded from the Hugging Face hub if need be."""
+def fetch_model(name: str, key: str = "model.name") -> Path:
+    """The folder that holds the whole model. `key` is the config key that names it."""
+    folder, adapters = _fetch(name, key), list[Path]()
+    while is_adapter(folder):
+        if folder in adapters:
+            raise InputError(f"The adapter {folder} names itself as its base model.")
+        adapters.append(folder)
+        folder = _fetch(name := base_of(folder), f"base_model_name_or_path in {folder / ADAPTER_CONFIG_FILE}")
+    if not (folder / "config.json").is_file() or not any(folder.glob("*.safetensors")):
+        raise InputError(f"The model '{name}' needs a config.json and .safetensors weights in {folder}.")
+    for adapter in reversed(adapters):
+        folder = merged_folder(folder, adapter)
+    return folder
+
+
+def _fetch(name: str, key: str) -> Path:
+    """Download it from the Hugging Face hub if need be."""
     if not name:
-        raise InputError("The config needs model.name: a model on the Hugging Face hub, or a folder.")
+        raise InputError(f"The config needs {key}: a model on the Hugging Face hub, or a folder.")
     if os.path.exists(name) or name.startswith(("/", ".", "~")):
         folder = Path(name)
     else:
@@ -28,11 +44,9 @@ def fetch_model(name: str) -> Path:
             cause = f"it answered {status}" if status else describe(error)[:200]
             raise InputError(
                 f"The model '{name}' is not a folder, and the Hugging Face hub does not serve it ({cause}). "
-                "Check model.name; a gated model needs HF_TOKEN."
+                f"Check {key}; a gated model needs HF_TOKEN."
             ) from None
     needed = [folder, *(file for pattern in _NEEDED for file in folder.glob(pattern))]
     if closed := next((path for path in needed if os.path.exists(path) and not os.access(path, os.R_OK)), None):
         raise InputError(f"User {os.getuid()} may not read {closed}. `chmod -R a+rX` on the model's folder mends that.")
-    if not (folder / "config.json").is_file() or not any(folder.glob("*.safetensors")):
-        raise InputError(f"The model '{name}' needs a config.json and .safetensors weights in {folder}.")
     return folder

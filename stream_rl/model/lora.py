@@ -11,10 +11,8 @@ from torch import Tensor
 
 from stream_rl.config.schema import LoraConfig
 from stream_rl.errors import InputError, describe
+from stream_rl.model.adapters import ADAPTER_CONFIG_FILE, ADAPTER_FILE
 from stream_rl.model.loading import WEIGHTS_FILE
-
-ADAPTER_FILE = "adapter_model.safetensors"
-ADAPTER_CONFIG_FILE = "adapter_config.json"
 
 
 def add_adapters(model: Any, lora: LoraConfig, seed: int) -> Any:

@@ -4,15 +4,16 @@ import contextlib
 import copy
 import inspect
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stream_rl.agents import BaseAgent, ToolAgent
 from stream_rl.config import Config
 from stream_rl.config.references import resolve, resolve_args
-from stream_rl.environments import BaseEnv, SingleTurnEnvironment, ToolEnvironment
+from stream_rl.environments import BaseEnv, GymEnvironment, SingleTurnEnvironment, ToolEnvironment
+from stream_rl.environments.gym_environment import GYM_OPTIONS
 from stream_rl.errors import InputError, StreamRLError, describe
-from stream_rl.rewards.base import arguments_for
+from stream_rl.rewards.base import RewardFunction, arguments_for
 from stream_rl.rollout.setup import SetUp, check_setup, shared_by
 from stream_rl.tools.building import build_tools
 from stream_rl.tools.mcp import mcp_tools
@@ -36,11 +37,17 @@ class Blueprint:
         arguments = resolve_args(agent.args), resolve_args(env.args)
         return cls(resolve(agent.cls), resolve(env.cls), *arguments, resolve(setup) if setup else None)
 
+    def graded_by_default_with(self, reward_fn: RewardFunction) -> "Blueprint":
+        return (
+            self if self.env_args.get("reward_fn") else replace(self, env_args=self.env_args | {"reward_fn": reward_fn})
+        )
+
     def new_agent(self) -> BaseAgent:
         return self.agent_class(**self.agent_args)
 
     def new_env(self, task: dict[str, Any]) -> BaseEnv:
-        return self.env_class.from_dict({**copy.deepcopy(task), **self.env_args})
+        unset = dict.fromkeys(GYM_OPTIONS) if issubclass(self.env_class, GymEnvironment) else {}  # no task may set them
+        return self.env_class.from_dict({**copy.deepcopy(task), **unset, **self.env_args})
 
     def check(self) -> None:
         """Refuse now what would fail in every episode."""
@@ -51,12 +58,14 @@ class Blueprint:
             raise InputError(f"{agent} is not an agent: it has no update_from_model.")
         if unwritten := sorted(getattr(self.env_class, "__abstractmethods__", ())):
             raise InputError(f"{env} needs a subclass that defines {', '.join(unwritten)}.")
-        for built_in in (ToolEnvironment, SingleTurnEnvironment):  # a user's own class may take any key
+        for built_in in (ToolEnvironment, SingleTurnEnvironment, GymEnvironment):  # a user's own class may take any key
             options = [name for name in inspect.signature(built_in).parameters if name != "task"]
             options += ["mcp"] * (built_in is ToolEnvironment)
             if self.env_class is built_in and (unknown := sorted(self.env_args.keys() - options)):
                 raise InputError(f"{env} has no env.args.{unknown[0]}. It takes: {', '.join(options)}.")
         check_setup(self.setup)
+        if self.env_class is GymEnvironment and not self.env_args.get("task_kwargs"):
+            self.new_env({}).close()
         if has_servers := self._takes_mcp and self.env_args.get("mcp") is not None:
             read_servers(self.env_args["mcp"])
         reward_fn = self.env_args.get("reward_fn")

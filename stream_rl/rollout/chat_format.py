@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from jinja2 import TemplateError
@@ -14,7 +14,7 @@ from stream_rl.errors import InputError
 from stream_rl.tools.formats.base import Schemas
 from stream_rl.tools.formats.conversations import as_user_text, new_mark, render_whole
 from stream_rl.tools.formats.replies import ReplyFormat
-from stream_rl.tools.formats.templates import TemplateTraits, traits_of
+from stream_rl.tools.formats.templates import Render, TemplateTraits, traits_of
 
 logger = logging.getLogger(__name__)
 
@@ -101,13 +101,14 @@ class ChatFormat:
         """The most characters in one token, or a little more. A text has at least its length over this in tokens."""
         return max(map(len, self._tokenizer.get_vocab()))
 
-    def render(self, messages: Sequence[Message], tools: Schemas = ()) -> str:
+    def render(self, messages: Sequence[Message], tools: Schemas = (), *, open_a_reply: bool = True) -> str:
         """The text that the model continues. Raise InputError if the template refuses the conversation."""
+        apply = partial(self._apply, open_a_reply=open_a_reply)
         escaped = [self._escaped_message(message) for message in messages]
         if tools or any("tool_calls" in message or "reasoning_content" in message for message in messages):
-            text = self._render_whole(escaped, _escaped(tools, self._control))
+            text = self._render_whole(apply, escaped, _escaped(tools, self._control))
         else:
-            text = self._render_plain(escaped)
+            text = self._render_plain(apply, escaped)
         return text.replace(_BREAK_MARK, _BREAK)
 
     def encode(self, text: str) -> list[int]:
@@ -129,24 +130,24 @@ class ChatFormat:
     def _traits(self) -> TemplateTraits:
         return traits_of(self._apply, str(self._tokenizer.chat_template))
 
-    def _render_plain(self, messages: Sequence[Message]) -> str:
+    def _render_plain(self, apply: Render, messages: Sequence[Message]) -> str:
         """Messages of text alone reach the template as they are, unless it lacks their roles or refuses them."""
         adapted = with_roles(messages, system=self._has_system_role, tool=self._has_tool_role)
         try:
-            text = self._apply(adapted)
+            text = apply(adapted, ())
         except InputError:
-            return self._render_whole(messages, ())
+            return self._render_whole(apply, messages, ())
         if any(message["role"] == "system" for message in adapted[1:]) and not self._traits.keeps_later_system:
             self._warn_once("The chat template shows only one system message, at the start. Join them into one.")
         return text
 
-    def _render_whole(self, messages: Sequence[Message], tools: Schemas) -> str:
+    def _render_whole(self, apply: Render, messages: Sequence[Message], tools: Schemas) -> str:
         if tools and self._traits.has_unknown_format:
             self._warn_once(
                 "The chat template writes tool calls in a format that stream-rl cannot read, so the model is prompted "
                 "to use Qwen's. Serve the trained model with the same prompt."
             )
-        return render_whole(self._apply, self._traits, messages, tools, has_tool_role=self._has_tool_role)
+        return render_whole(apply, self._traits, messages, tools, has_tool_role=self._has_tool_role)
 
     def _warn_once(self, warning: str) -> None:
         if warning not in self._warned:
@@ -161,10 +162,10 @@ class ChatFormat:
             return {**message, "tool_calls": _escaped(message["tool_calls"], self._control)}
         return message
 
-    def _apply(self, messages: Sequence[Message], tools: Schemas = ()) -> str:
+    def _apply(self, messages: Sequence[Message], tools: Schemas = (), *, open_a_reply: bool = True) -> str:
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, tools=list(tools) or None, tokenize=False, add_generation_prompt=True, **self._options
+                messages, tools=list(tools) or None, tokenize=False, add_generation_prompt=open_a_reply, **self._options
             )
         except (TemplateError, TypeError, ValueError) as error:  # the last two, when a value is not what it expects
             raise InputError(f"The model's chat template refuses this conversation: {error}") from error

@@ -3,7 +3,7 @@
 import inspect
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stream_rl.config import Config
@@ -30,6 +30,9 @@ class Program:
         reward_fn = resolve_args({"reward_fn": agent.reward_fn})["reward_fn"]
         run = resolve(agent.run) if agent.run else None
         return cls(run, command, resolve_args(agent.args), reward_fn, resolve(setup) if setup else None)
+
+    def graded_by_default_with(self, reward_fn: RewardFunction) -> "Program":
+        return replace(self, reward_fn=self.reward_fn or reward_fn)
 
     def check(self) -> None:
         """Refuse now what would fail in every episode."""

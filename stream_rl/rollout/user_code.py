@@ -8,7 +8,9 @@ from pathlib import Path
 import cloudpickle
 
 from stream_rl.config import Config
+from stream_rl.data.reasoning_gym import generators_of
 from stream_rl.errors import InputError, describe
+from stream_rl.rewards.reasoning_gym import Verifier
 from stream_rl.rollout.blueprint import Blueprint
 from stream_rl.rollout.program import Program
 from stream_rl.storage import write_atomically
@@ -24,6 +26,8 @@ def load_code(config: Config) -> Blueprint | Program:
         code = _unpickle(Path(config.run.dir, config.run.code))
     else:
         code = (Program if config.agent.is_program else Blueprint).from_config(config)
+    if generators := generators_of(config):
+        code = code.graded_by_default_with(Verifier(generators))
     code.check()
     return code
 

@@ -43,7 +43,7 @@ class Group(Event, frozen=True):
     task: bytes
     """The task's JSON."""
     origin: Position | None
-    """Where the task lies in the inbox. Validation tasks do not pass through it."""
+    """Where the task lies in the inbox. Validation tasks and demonstrations do not pass through it."""
     round: Round
     round_size: int
     slot: int
@@ -55,6 +55,8 @@ class Group(Event, frozen=True):
     """The group's events lie in the `steps` partition of the same number, at or after this offset."""
     due: int | None = None
     """The last version from which an update may train it. Without it, that is its round's."""
+    is_demonstration: bool = False
+    """Whether `task` is a conversation to imitate, whose steps a worker writes without sampling."""
 
     @property
     def last_version(self) -> int:
@@ -86,6 +88,7 @@ class TaskLabel(msgspec.Struct, frozen=True):
     source: str
     """The task's `data_source` field, or `unknown`."""
     validation: bool
+    is_demonstration: bool = False
 
 
 class AttemptStarted(Event, frozen=True):

@@ -263,8 +263,12 @@ def groups_settled_by(event: LedgerEvent) -> list[str]:
     return event.withdrawn if isinstance(event, RolledBack) else []
 
 
+async def events_since_the_snapshot(log: Log, ledger: Ledger) -> AsyncIterator[LedgerEvent]:
+    start = {0: ledger.snapshot.ledger_from if ledger.snapshot else 0}
+    async for _, event in read_events(log, ledger.topic, LEDGER, start, skip_deleted=True):
+        yield event
+
+
 async def settled_groups(log: Log, ledger: Ledger) -> set[str]:
     """The training groups that have been settled since this ledger's snapshot."""
-    start = {0: ledger.snapshot.ledger_from if ledger.snapshot else 0}
-    events = read_events(log, ledger.topic, LEDGER, start, skip_deleted=True)
-    return {group async for _, event in events for group in groups_settled_by(event)}
+    return {group async for event in events_since_the_snapshot(log, ledger) for group in groups_settled_by(event)}

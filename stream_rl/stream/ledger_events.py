@@ -53,6 +53,8 @@ class Outcome(msgspec.Struct, frozen=True):
     reason: str
     tries: list[Try]
     """The graded episodes that the update used."""
+    pass_rate: float = 0.0
+    """The share of those that were correct."""
 
 
 class RunOpened(Event, frozen=True):
@@ -179,11 +181,13 @@ class RunState(msgspec.Struct, kw_only=True):
 
 
 class DataSetProgress(msgspec.Struct, frozen=True):
-    """How far `data.train` has been admitted: all earlier epochs, and the rows of this one whose bits are set."""
+    """How far a source has been admitted: all earlier epochs, and the rows of this one whose bits are set."""
 
     digest: str
     epoch: int
     rows: bytes
+    turns: bytes = b""
+    """Under a curriculum, for each row in how many of sixteen epochs it takes part."""
 
 
 class FeedState(msgspec.Struct, frozen=True):
@@ -201,10 +205,16 @@ class FeedState(msgspec.Struct, frozen=True):
     recent_ids: bytes = b""
     """For each of the last admitted tasks, 8 bytes of a hash of its id and 4 of a hash of its fields."""
     data_set: DataSetProgress | None = None
+    """Of the first source."""
     dead_letters: int = 0
     dead_letters_from: dict[int, int] = {}
     newest_dead_letters: list[tuple[str, int, int]] = []
     """The topic, partition and offset of the last record that each partition gave to `dead-letters`."""
+    other_data_sets: list[DataSetProgress] = []
+
+    @property
+    def data_sets(self) -> list[DataSetProgress]:
+        return [self.data_set, *self.other_data_sets] if self.data_set else []
 
 
 class RunSnapshot(_SinceSchema2, frozen=True):

@@ -25,7 +25,8 @@ def tracking(config: Config, run_id: str) -> Iterator[Callable[[Mapping[str, Any
         nested = {
             f"{key}/{name}": n for key in ("end_reasons", "metrics", "live") for name, n in row.get(key, {}).items()
         }
-        figures = {**row, **nested}
+        sources = {f"{source}/{name}": n for source, own in row.get("sources", {}).items() for name, n in own.items()}
+        figures = {**row, **nested, **{f"sources/{name}": n for name, n in sources.items()}}
         values = {
             f"{row['kind']}/{name}": int(value) if isinstance(value, bool) else value
             for name, value in figures.items()

@@ -1,5 +1,6 @@
 """All that shapes an update besides its episodes. The ledger records it, so that the update can be redone."""
 
+import math
 from typing import Any
 
 import msgspec
@@ -18,9 +19,10 @@ class Hyperparameters(msgspec.Struct, frozen=True):
     train: TrainConfig
 
     def for_ledger(self) -> dict[str, Any]:
-        """A topic never holds an import path, so a user's advantage or loss is recorded only as being one."""
+        """A topic never holds an import path, so a user's advantage, loss or teacher is recorded only as being one."""
         loss = self.algorithm.loss if self.algorithm.loss in LOSSES else _CUSTOM
-        algorithm = replace(self.algorithm, loss=loss, advantage=self.algorithm.advantage and _CUSTOM)
+        own = {key: getattr(self.algorithm, key) and _CUSTOM for key in ("advantage", "teacher")}
+        algorithm = replace(self.algorithm, loss=loss, **own)
         return dict(msgspec.to_builtins(replace(self, algorithm=algorithm)))
 
     @classmethod
@@ -28,14 +30,21 @@ class Hyperparameters(msgspec.Struct, frozen=True):
         """A user's code comes from the config, whatever the record says."""
         hyper, now = msgspec.convert(recorded, cls), config.algorithm
         then = hyper.algorithm
-        if (then.advantage and not now.advantage) or (then.loss not in LOSSES and now.loss in LOSSES):
+        own = {key: getattr(now, key) for key in ("advantage", "teacher") if getattr(then, key)}
+        if not all(own.values()) or (then.loss not in LOSSES and now.loss in LOSSES):
             raise InputError(
-                "The updates since the last checkpoint used your own algorithm.advantage or algorithm.loss. "
-                "Keep it in the config, so that they can be redone."
+                "The updates since the last checkpoint used an algorithm.teacher, or your own algorithm.advantage or "
+                "algorithm.loss. Keep it in the config, so that they can be redone."
             )
         loss = then.loss if then.loss in LOSSES else now.loss
-        return replace(hyper, algorithm=replace(then, loss=loss, advantage=then.advantage and now.advantage))
+        return replace(hyper, algorithm=replace(then, loss=loss, **own))
 
-    def warm_up(self, update: int) -> float:
-        """The share of the learning rate that an update gets; the first is number 1."""
-        return min(1.0, update / (self.train.warmup_updates + 1))
+    def lr_share(self, update: int) -> float:
+        """The share of the learning rate that an update gets. The first is number 1, and the last still gets some."""
+        warm_up = self.train.warmup_updates
+        if update <= warm_up:
+            return update / (warm_up + 1)
+        done = (update - warm_up - 1) / (self.train.last_version - warm_up)
+        return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[
+            self.train.lr_schedule
+        ]

@@ -11,6 +11,7 @@ from stream_rl.config.references import resolve
 from stream_rl.errors import InputError, describe
 from stream_rl.update.packing import Row
 from stream_rl.update.policy import PolicyOutput
+from stream_rl.update.rules.base import Rule
 from stream_rl.update.samples import column
 
 
@@ -19,19 +20,31 @@ def policy_loss(algorithm: AlgorithmConfig) -> Loss:
 
 
 def is_regularised(algorithm: AlgorithmConfig) -> bool:
-    """Whether a token without advantage still has a gradient."""
-    return bool(algorithm.kl_coef or algorithm.entropy_coef) or algorithm.name == "ppo" or algorithm.loss not in LOSSES
+    """Whether the loss gives a gradient to a token without advantage."""
+    return bool(algorithm.kl_coef or algorithm.entropy_coef) or algorithm.loss not in LOSSES
 
 
-def row_loss(output: PolicyOutput, row: Row, algorithm: AlgorithmConfig) -> LossOutput:
+def row_loss(output: PolicyOutput, row: Row, rule: Rule) -> LossOutput:
+    """A row holds demonstrations or sampled episodes, and never both."""
+    return _imitation_loss(output) if row.samples[0].is_demonstration else _sampled_loss(output, row, rule)
+
+
+def _imitation_loss(output: PolicyOutput) -> LossOutput:
+    """Cross-entropy. A critic learns nothing from it, but DDP waits for a gradient of every parameter."""
+    unused = 0 if output.values is None else 0 * output.values
+    return LossOutput(unused - output.logprobs, {"entropy": output.entropy})
+
+
+def _sampled_loss(output: PolicyOutput, row: Row, rule: Rule) -> LossOutput:
     def given(name: str) -> Tensor:
         return column(row.samples, name).to(output.logprobs.device)
 
+    algorithm = rule.algorithm
     start, sampler = given("start_logprobs"), given("sampler_logprobs")
     untruncated = (start - sampler).exp()
     weights = untruncated.clamp(max=algorithm.max_importance_weight)
     sequences = torch.repeat_interleave(torch.tensor([len(sample.trained) for sample in row.samples])).to(start.device)
-    advantages, drift = given("advantages"), {}
+    advantages, drift = rule.advantages(given), {}
     if algorithm.max_drift is not None and any(is_live := [sample.is_live for sample in row.samples]):
         masked = has_drifted(start, sampler, advantages, sequences, algorithm.max_drift)
         masked &= torch.tensor(is_live, device=start.device)[sequences]
@@ -46,6 +59,8 @@ def row_loss(output: PolicyOutput, row: Row, algorithm: AlgorithmConfig) -> Loss
         "truncated_share": untruncated > weights,
         "logprob_gap": (start - sampler).abs(),
     }
+    if algorithm.teacher:
+        statistics["teacher_kl"] = start - given("teacher_logprobs")
     if algorithm.entropy_coef:
         loss = loss - algorithm.entropy_coef * output.entropy
     if algorithm.kl_coef:

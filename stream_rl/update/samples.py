@@ -17,11 +17,13 @@ class Sample:
     """Positions in `tokens`. They come from the log, so an end token that doubles as padding is trained."""
     columns: dict[str, Tensor] = field(default_factory=dict)
     """One number for each trained token. The log gives `sampler_logprobs` and `rewards`; the update adds
-    `advantages` and, as it needs them, `start_logprobs`, `start_values`, `returns` and `reference_logprobs`."""
+    `advantages` and, as it needs them, `start_logprobs`, `start_values`, `returns`, `reference_logprobs` and
+    `teacher_logprobs`."""
     is_live: bool = False
+    is_demonstration: bool = False
 
 
-def samples_of(episode: Episode, *, is_live: bool = False) -> list[Sample]:
+def samples_of(episode: Episode, *, is_live: bool = False, is_demonstration: bool = False) -> list[Sample]:
     """One sample for an episode whose history only grows, and one more for each branch. No reply is in two."""
     steps, parents = episode.steps, parents_of(episode.steps)
     rewards = [step.reward for step in steps]
@@ -43,7 +45,7 @@ def samples_of(episode: Episode, *, is_live: bool = False) -> list[Sample]:
             "sampler_logprobs": torch.tensor(np.frombuffer(b"".join(steps[i].logprobs for i in line), LOGPROB)),
             "rewards": torch.tensor([r for i in line for r in [0.0] * (steps[i].sampled - 1) + [rewards[i]]]),
         }
-        samples.append(Sample(tokens, np.concatenate(trained), columns, is_live))
+        samples.append(Sample(tokens, np.concatenate(trained), columns, is_live, is_demonstration))
     return samples
 
 

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,22 +11,23 @@ import numpy as np
 import torch
 
 from stream_rl.config import Config
-from stream_rl.config.learning import AlgorithmConfig
 from stream_rl.cpu.allocator import return_freed_memory
 from stream_rl.cpu.models import tune_for_training
 from stream_rl.episodes import Episode
 from stream_rl.model.language_model import LanguageModel
 from stream_rl.model.lora import add_adapters
 from stream_rl.model.precision import compute_in_bfloat16
-from stream_rl.update import credit
 from stream_rl.update.hyperparameters import Hyperparameters
 from stream_rl.update.objective import is_regularised, policy_loss, row_loss
 from stream_rl.update.packing import Row, pack_row, split_samples
 from stream_rl.update.parallel import Parallel, whole
 from stream_rl.update.policy import Policy
 from stream_rl.update.ranks import Call, Ranks
+from stream_rl.update.rules import rule_for
+from stream_rl.update.rules.base import GradedGroup, Rule
 from stream_rl.update.samples import Sample, samples_of, set_column
 from stream_rl.update.state import State
+from stream_rl.update.teacher import load_teacher
 
 # What a rank without a row computes, so that it still takes part in the exchanges.
 _FILLER = pack_row([Sample(np.zeros(2, np.uint32), np.ones(1, np.int64))])
@@ -47,7 +48,7 @@ class Updater:
     def __init__(self, load_model: Callable[[], Any], config: Config, ranks: Ranks) -> None:
         """`load_model` gives the starting model. It is called again if a KL term needs a reference."""
         ranks.announce(Call("__init__"))
-        credit.group_rule(config.algorithm), policy_loss(config.algorithm)  # a bad reference fails now, not later
+        rule, _ = rule_for(config.algorithm), policy_loss(config.algorithm)  # a bad reference fails now, not later
         self._ranks = ranks
         self._settings = config.learner
         self._load_model = load_model
@@ -62,7 +63,7 @@ class Updater:
         if ranks.count == 1 and ranks.device.type == "cpu":
             in_float32 = ranks.dtype == "float32" and not config.model.lora.rank
             self._deferred = tune_for_training(self.model.model, all_weights_in_float32=in_float32)
-        policy = Policy(self.model, critic=config.algorithm.name == "ppo")
+        policy = Policy(self.model, critic=rule.has_critic)
         self._policy = Parallel(policy, ranks, fsdp=config.learner.fsdp)
         if on_gpu:
             self.model.try_sparse_attention(getattr(torch, ranks.dtype))
@@ -70,6 +71,8 @@ class Updater:
         critic: dict[str, torch.Tensor] = {} if head is None else dict(head.named_parameters("value_head"))
         self.state = State(self.model.model, critic, ranks)
         self.optimizer = self.state.optimizer
+        teacher = config.algorithm.teacher
+        self._teacher = self._frozen(load_teacher(teacher, config.model.name, self.model)) if teacher else None
 
     @classmethod
     def follow(cls, load_model: Callable[[], Any], config: Config, ranks: Ranks) -> None:
@@ -97,31 +100,37 @@ class Updater:
         hyper: Hyperparameters,
         number: int,
         live: int = 0,
+        demonstrations: Collection[int] = (),
     ) -> UpdateResult:
-        """The last `live` groups each hold one live episode, or none."""
-        self._ranks.announce(Call("update", (groups, temperature, hyper, number, live)))
-        algorithm, train = hyper.algorithm, hyper.train
-        by_group, has_signal = self._credit(groups, len(groups) - live, temperature, algorithm)
+        """The last `live` groups each hold one live episode, or none. `demonstrations` are the indexes of groups."""
+        self._ranks.announce(Call("update", (groups, temperature, hyper, number, live, demonstrations)))
+        algorithm, train, rule = hyper.algorithm, hyper.train, rule_for(hyper.algorithm)
+        by_group, has_signal = self._credit(groups, len(groups) - live, demonstrations, temperature, rule)
         useful = [samples for samples, signal in zip(by_group, has_signal, strict=True) if signal]
         count = min(train.minibatches, len(useful))
         minibatches = [[sample for samples in useful[i::count] for sample in samples] for i in range(count)]
         # A sample without advantage counts in the mean, but adds nothing to it and is not computed.
-        computed = [[s for s in m if is_regularised(algorithm) or s.columns["advantages"].any()] for m in minibatches]
-
+        all_count = rule.trains_every_sample or is_regularised(algorithm)
+        computed = [
+            [s for s in m if all_count or s.is_demonstration or s.columns["advantages"].any()] for m in minibatches
+        ]
         # The first optimiser step still has the starting weights, so only later ones need a pass for them.
         self._evaluate(self._policy, "start", [s for m in computed[1:] for s in m], temperature)
         if algorithm.kl_coef:
             self._evaluate(self._reference, "reference", [s for m in computed for s in m], temperature)
         for group, lr in zip(
-            self.optimizer.param_groups, (train.lr * hyper.warm_up(number), train.value_lr), strict=False
+            self.optimizer.param_groups, (train.lr * hyper.lr_share(number), train.value_lr), strict=False
         ):
             group.update(lr=lr, weight_decay=train.weight_decay)
 
         sizes = [sum(len(sample.trained) for sample in minibatch) for minibatch in minibatches]
-        steps = [(self._my_rows(self._split(samples)), size) for samples, size in zip(computed, sizes, strict=True)]
+        steps = [
+            (self._my_rows(self._split(samples, self._policy)), size)
+            for samples, size in zip(computed, sizes, strict=True)
+        ]
         sums, norms = Counter[str](), []
         for rows, tokens in steps * train.epochs:
-            sums.update(self._accumulate(rows, tokens, temperature, algorithm))
+            sums.update(self._accumulate(rows, tokens, temperature, rule))
             norm = float(whole(torch.nn.utils.clip_grad_norm_(self._policy.policy.parameters(), train.max_grad_norm)))
             if np.isfinite(norm):
                 self.optimizer.step()
@@ -136,37 +145,46 @@ class Updater:
         return UpdateResult(has_signal, bool(norms), figures, torch.get_num_threads())
 
     def _credit(
-        self, groups: Sequence[Sequence[Episode]], tasks: int, temperature: float, algorithm: AlgorithmConfig
+        self,
+        groups: Sequence[Sequence[Episode]],
+        tasks: int,
+        demonstrations: Collection[int],
+        temperature: float,
+        rule: Rule,
     ) -> tuple[list[list[Sample]], list[bool]]:
-        """Each group's samples with their advantages, and whether it has any."""
-        nested = [
-            [samples_of(episode, is_live=n >= tasks) for episode in episodes] for n, episodes in enumerate(groups)
-        ]
-        by_group = [[sample for episode in group for sample in episode] for group in nested]
-        if algorithm.name == "ppo":
-            self._evaluate(self._policy, "start", [sample for samples in by_group for sample in samples], temperature)
-            return by_group, credit.credit_from_critic(nested, algorithm)
-        rewards = [[episode.ending.reward for episode in episodes] for episodes in groups]
-        has_signal = [credit.credit_from_group(nested[n], rewards[n], algorithm) for n in range(tasks)]
-        # Live episodes have a prompt each, so they are compared with each other.
-        pooled = [episode for group in nested[tasks:] for episode in group]
-        differ = credit.credit_from_group(pooled, [reward for own in rewards[tasks:] for reward in own], algorithm)
-        return by_group, has_signal + [differ and bool(group) for group in nested[tasks:]]
+        """Each group's samples, and whether it has signal. Demonstrations always do, and need no advantage."""
+
+        def score(name: str, samples: list[Sample]) -> None:
+            policy = self._teacher if name == "teacher" else self._policy
+            assert policy is not None
+            self._evaluate(policy, name, samples, temperature)
+
+        graded = []
+        for index, episodes in enumerate(groups):
+            kind = {"is_live": index >= tasks, "is_demonstration": index in demonstrations}
+            rewards = [episode.ending.reward for episode in episodes]
+            graded.append(GradedGroup([samples_of(episode, **kind) for episode in episodes], rewards, index >= tasks))
+        credited = iter(rule.credit([group for n, group in enumerate(graded) if n not in demonstrations], score))
+        has_signal = [bool(group.samples) if n in demonstrations else next(credited) for n, group in enumerate(graded)]
+        return [group.samples for group in graded], has_signal
 
     @functools.cached_property
     def _reference(self) -> Parallel:
         model = LanguageModel(self._load_model().requires_grad_(False))
         model.is_sparse = self.model.is_sparse
+        return self._frozen(model)
+
+    def _frozen(self, model: LanguageModel) -> Parallel:
         if self._ranks.dtype == "bfloat16":
             compute_in_bfloat16(model.model)
-        reference = Parallel(Policy(model), self._ranks, fsdp=self._settings.fsdp)
+        frozen = Parallel(Policy(model), self._ranks, fsdp=self._settings.fsdp)
         return_freed_memory()
-        return reference
+        return frozen
 
-    def _split(self, samples: list[Sample]) -> list[list[Sample]]:
-        return split_samples(
-            samples, self._settings.max_tokens_per_row, self._ranks.count, share=self.model.takes_trees
-        )
+    def _split(self, samples: list[Sample], policy: Parallel) -> list[list[Sample]]:
+        size, share = self._settings.max_tokens_per_row, policy.policy.model.takes_trees
+        kinds = ([sample for sample in samples if sample.is_demonstration == kind] for kind in (False, True))
+        return [row for kind in kinds for row in split_samples(kind, size, self._ranks.count, share=share)]
 
     def _my_rows(self, split: list[list[Sample]]) -> list[Row]:
         index, count = self._ranks.index, self._ranks.count
@@ -175,7 +193,9 @@ class Updater:
 
     def _evaluate(self, policy: Parallel, name: str, samples: list[Sample], temperature: float) -> None:
         """Give the samples that lack them the columns `<name>_logprobs` and, from a critic, `<name>_values`."""
-        split = self._split([sample for sample in samples if f"{name}_logprobs" not in sample.columns])
+        split = self._split(
+            [s for s in samples if f"{name}_logprobs" not in s.columns and not s.is_demonstration], policy
+        )
         mine = []
         for turn, row in enumerate(self._my_rows(split)):
             logprobs, _, values = policy.evaluate(row, temperature)
@@ -187,18 +207,21 @@ class Updater:
             if values is not None:
                 set_column(split[index], f"{name}_values", values)
 
-    def _accumulate(self, rows: list[Row], tokens: int, temperature: float, algorithm: AlgorithmConfig) -> Counter[str]:
+    def _accumulate(self, rows: list[Row], tokens: int, temperature: float, rule: Rule) -> Counter[str]:
         """Add up the gradient of the mean loss over `tokens`, and return the sums of the statistics."""
         sums = Counter[str]()
         for index, row in enumerate(rows, 1):
             with self._policy.accumulating(last=index == len(rows)):
-                output = self._policy(row, temperature, entropy_gradient=algorithm.entropy_coef > 0)
+                is_imitated = row.samples[0].is_demonstration  # no temperature went into a demonstration
+                output = self._policy(
+                    row, 1.0 if is_imitated else temperature, entropy_gradient=rule.algorithm.entropy_coef > 0
+                )
                 if row is _FILLER:
                     self._ranks.accelerator.backward(0 * sum(part.sum() for part in output if part is not None))
                     continue
                 if "start_logprobs" not in row.samples[0].columns:
                     set_column(row.samples, "start_logprobs", output.logprobs)
-                loss, statistics = row_loss(output, row, algorithm)
+                loss, statistics = row_loss(output, row, rule)
                 # Ranks average their gradients, and the loss wants their sum.
                 self._ranks.accelerator.backward(loss.sum() * self._ranks.count / tokens)
                 if self._deferred:

@@ -12,15 +12,16 @@ import logging
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
+from stream_rl.chat_api.runners import SourceRunners
 from stream_rl.concurrency import Deadline, run_all
 from stream_rl.episodes import MAX_TRIES, Ending, EndReason, TokenStep
 from stream_rl.errors import StreamRLError
+from stream_rl.rollout.demonstration import retell
 from stream_rl.rollout.dialogue import TokenDialogue, TokenPolicy
-from stream_rl.rollout.episode import CannotContinueError, Runner
+from stream_rl.rollout.episode import CannotContinueError
 from stream_rl.stream import events
 from stream_rl.stream.events import Group, StepsEvent, Try
 from stream_rl.stream.stats import label_of
@@ -37,7 +38,7 @@ class Rollout:
     """What all of a worker's attempts share."""
 
     worker: str
-    runner: Runner[Any]
+    runner: SourceRunners
     policy: TokenPolicy
     group_timeout: float
     health: Health
@@ -148,13 +149,18 @@ class Attempt:
             nonlocal taken
             index, taken = taken, taken + 1
             if index >= len(logged):
-                WORKER.count(step)  # first, because a handover may cancel the wait for a write that still goes through
+                if not group.is_demonstration:
+                    WORKER.count(
+                        step
+                    )  # first, since a handover may cancel the wait for a write that still goes through
                 await self._write(events.StepTaken(group.id, of, index, step))
             elif step != logged[index]:
                 raise CannotContinueError(f"step {taken} had another observation or reward than the log holds")
             elif taken == len(logged):
                 await self._write(*(events.StepTaken(group.id, of, *pair, copied=True) for pair in enumerate(logged)))
 
+        if group.is_demonstration:
+            return await retell(group.task, self._rollout.policy, group.last_version, stream), taken, 0.0
         task, seed = msgspec.json.decode(group.task), (group.seed, of.episode, of.retry)
         dialogue = TokenDialogue(self._rollout.policy, group.sampling, seed, priority(group), logged)
         ending, _ = await self._rollout.runner.run(task, dialogue, stream, continuing=bool(logged))

@@ -10,11 +10,10 @@ import logging
 import os
 import socket
 from collections.abc import Callable
-from typing import Any
 
 from stream_rl.broker.batching import BatchingWriter
 from stream_rl.broker.log import Log, Writer
-from stream_rl.chat_api.programs import runner_for
+from stream_rl.chat_api.runners import SourceRunners, runner_for
 from stream_rl.concurrency import in_thread, run_beside
 from stream_rl.config import Config
 from stream_rl.config.checks import require_trainable
@@ -24,7 +23,6 @@ from stream_rl.inference.base import SamplerError
 from stream_rl.inference.swapper import BadLoads, Fetch, cached_weights
 from stream_rl.retrying import Reminder
 from stream_rl.rollout.dialogue import TokenPolicy
-from stream_rl.rollout.episode import Runner
 from stream_rl.stream.connection import through_outages, watch_topics
 from stream_rl.stream.events import AttemptReleased
 from stream_rl.stream.ledger import Ledger
@@ -46,7 +44,7 @@ async def run_worker(config: Config, log: Log, on_sampler_up: Callable[[], None]
     require_trainable(config)
     async with serving(config.telemetry, WORKER):
         runner = await in_thread(runner_for, config)
-        runner.code.require_reward()
+        runner.require_reward()
         policy = await in_thread(TokenPolicy.from_config, config)
         return_freed_memory()
         try:
@@ -59,7 +57,7 @@ async def run_worker(config: Config, log: Log, on_sampler_up: Callable[[], None]
 
 
 class Worker:
-    def __init__(self, config: Config, log: Log, runner: Runner[Any], policy: TokenPolicy, fetch: Fetch) -> None:
+    def __init__(self, config: Config, log: Log, runner: SourceRunners, policy: TokenPolicy, fetch: Fetch) -> None:
         self._config = config
         self._log = log
         self._runner = runner

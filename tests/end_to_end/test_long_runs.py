@@ -110,7 +110,7 @@ async def test_records_that_a_retention_deleted_wedge_nothing(make_config, warni
 async def test_the_best_version_is_kept_exported_and_rolled_back_to(make_config, tmp_path, monkeypatch):
     scores = iter([0.1, 0.9, 0.5, 0.4, 0.3, 0.2])
     monkeypatch.setattr(
-        "stream_rl.learner.reporting.validation_metrics", lambda _: {"pass_at_1": next(scores, 0), "reward": 0}
+        "stream_rl.learner.figures.validation_metrics", lambda _: {"pass_at_1": next(scores, 0), "reward": 0}
     )
     config = make_config(
         "train.updates=14", "train.val_every=2", "train.checkpoint_every=5", "data.holdout=1", "env.args.pause=0.05"

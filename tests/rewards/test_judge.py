@@ -8,7 +8,7 @@ import re
 import pytest
 
 from stream_rl import Judge, ToolAgent, ToolEnvironment
-from stream_rl.chat_api.programs import runner_for
+from stream_rl.chat_api.runners import runner_for
 from stream_rl.config import load_config
 from stream_rl.config.loading import dump_config
 from stream_rl.config.references import resolve_args

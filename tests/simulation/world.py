@@ -11,7 +11,7 @@ from stream_rl.broker.log import FencedError, Message
 from stream_rl.broker.memory import MemoryLog
 from stream_rl.concurrency import run_all, run_beside
 from stream_rl.config import Config
-from stream_rl.data.sources import RunData
+from stream_rl.data.sources import RunData, TrainingTasks
 from stream_rl.errors import StreamRLError
 from stream_rl.insight.audit import audit
 from stream_rl.learner.loop import Learner
@@ -109,7 +109,7 @@ class World:
         self.whole_log = MemoryLog()  # a copy from which nothing is deleted
         kinds = ["replayable", "replayable", "not replayable", "random", "flaky", "slow"]
         tasks = [msgspec.json.encode({"steps": rng.randint(1, 3), "kind": rng.choice(kinds)}) for _ in range(5)]
-        self.data = RunData([] if self.users else tasks, tasks[: rng.randint(0, 1)])
+        self.data = RunData([] if self.users else [TrainingTasks(tasks)], tasks[: rng.randint(0, 1)])
         self.tasks = tasks[: rng.choice([0, 1, 5])]
         self.rates = {fault: rng.choice([0, 0.003, 0.015]) for fault in FAULTS}
         self.struck, self.processes, self.timers = Counter(), [], []

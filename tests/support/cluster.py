@@ -6,7 +6,7 @@ import json
 
 from stream_rl.broker.log import Message, read_all
 from stream_rl.broker.memory import MemoryLog
-from stream_rl.chat_api.programs import runner_for
+from stream_rl.chat_api.runners import runner_for
 from stream_rl.concurrency import cancel_all, run_all
 from stream_rl.inference.swapper import cached_weights
 from stream_rl.insight.audit import audit

@@ -18,9 +18,10 @@ from stream_rl.errors import describe
 from stream_rl.inference.base import Reply, Request, SamplerError
 from stream_rl.inference.local.decoders import Decoder, PlainDecoder, Sequence, TreeDecoder
 from stream_rl.inference.local.drawing import draw
+from stream_rl.model.adapters import ADAPTER_FILE
 from stream_rl.model.language_model import LanguageModel
 from stream_rl.model.loading import WEIGHTS_FILE, end_token_ids, load_model
-from stream_rl.model.lora import ADAPTER_FILE, add_adapters
+from stream_rl.model.lora import add_adapters
 from stream_rl.model.published import load_published
 
 logger = logging.getLogger(__name__)

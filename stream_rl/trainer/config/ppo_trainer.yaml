@@ -44,6 +44,8 @@ data:
   holdout: 0
   fields: {}
   encoding: null
+  curriculum: false
+  demonstrations: null
   train_files: Use `data.train`.
   val_files: Use `data.val`.
   train_batch_size: Use `train.groups_per_update`.
@@ -92,6 +94,8 @@ algorithm:
   gae_lambda: 1.0
   value_coef: 0.5
   value_clip: 0.2
+  teacher: null
+  teacher_coef: 1.0
   adv_estimator: 'Use `algorithm.name`: `grpo` for grpo, `rloo` for loop, and `ppo` for gae.'
   lam: Use `algorithm.gae_lambda`.
 train:
@@ -101,6 +105,8 @@ train:
   lr: 1.0e-06
   value_lr: 0.0001
   warmup_updates: 0
+  lr_schedule: constant
+  demonstration_updates: null
   weight_decay: 0.0
   max_grad_norm: 1.0
   epochs: 1
@@ -131,6 +137,7 @@ telemetry:
   port: null
   host: 127.0.0.1
   trackers: []
+sources: {}
 actor_rollout_ref:
   model:
     path: Use `model.name`.

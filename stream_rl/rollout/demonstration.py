@@ -1,0 +1,55 @@
+"""A demonstration as the steps that the model would have taken, had it said the same. Nothing is sampled."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from stream_rl.data.demonstrations import Demonstration
+from stream_rl.episodes import Ending, EndReason, TokenStep
+from stream_rl.errors import InputError
+from stream_rl.inference.base import Reply
+from stream_rl.rollout.chat_format import ChatFormat, Message, opens_reasoning
+from stream_rl.rollout.dialogue import TokenPolicy
+from stream_rl.rollout.episode import OnStep
+from stream_rl.rollout.transcript import Transcript
+from stream_rl.tools.formats.base import Schemas
+
+
+async def retell(encoded: bytes, policy: TokenPolicy, version: int, on_step: OnStep) -> Ending:
+    try:
+        steps = list(steps_of(msgspec.json.decode(encoded, type=Demonstration), policy.chat, version))
+    except InputError as error:
+        return Ending(EndReason.BAD_TASK, error=str(error))
+    allowed = policy.limits.max_prompt_length + policy.limits.max_response_length
+    if (length := max(step.length for step in steps)) > allowed:
+        limits = "max_prompt_length and max_response_length"
+        return Ending(EndReason.BAD_TASK, error=f"the demonstration has {length} tokens, and {limits} allow {allowed}")
+    for step in steps:
+        await on_step(step)
+    return Ending(EndReason.DONE)
+
+
+def steps_of(demonstration: Demonstration, chat: ChatFormat, version: int) -> Iterator[TokenStep]:
+    """Each reply follows the very prompt that an episode would have there, so headers and results are never trained."""
+    transcript, tools = Transcript(chat), demonstration.tools
+    for index in demonstration.trained:
+        before, message = demonstration.messages[:index], demonstration.messages[index]
+        prompt, reply = _prompt_and_reply(chat, before, message, tools)
+        if not (tokens := chat.encode(reply)):
+            raise InputError(f"the chat template leaves out message {index + 1} of the demonstration")
+        said = Reply(tokens, [0.0] * len(tokens), version, stopped=True)
+        yield transcript.record(transcript.prompt(before, tools, prompt), said, chat.decode(tokens[:-1]))
+
+
+def _prompt_and_reply(chat: ChatFormat, before: Sequence[Message], message: Message, tools: Schemas) -> tuple[str, str]:
+    """The reply ends with its end token. A template may open a turn in one way, and show a finished one in another."""
+    prompt, whole = chat.render(before, tools), chat.render([*before, message], tools, open_a_reply=False).rstrip()
+    shared = os.path.commonprefix([prompt, whole])
+    reply = whole[len(shared) :]
+    if shared != prompt and opens_reasoning(prompt):  # and then it drops the reasoning
+        inline, closed, _ = message["content"].partition("</think>")
+        reasoning = message.get("reasoning_content") or inline.removeprefix("<think>") * bool(closed)
+        opening = len(os.path.commonprefix([prompt.rpartition("<think>")[0], whole]))
+        return prompt, f"{reasoning.strip()}\n</think>\n\n{whole[opening:].rpartition('</think>')[2].lstrip()}"
+    return shared, reply

@@ -82,11 +82,12 @@ def _message(item: Any, where: str) -> dict[str, Any]:
         content = "\n".join(text_of(part, where) for part in content)
     if content is None and not calls:
         raise TaskError(f"{where} has no text")
-    message = {"role": _ROLES[speaker], "content": content if isinstance(content, str | None) else json.dumps(content)}
+    text = content if isinstance(content, str | None) else json.dumps(content)
+    message: dict[str, Any] = {"role": _ROLES[speaker], "content": text or ""}
     message |= {key: str(item[key]) for key in ("tool_call_id", "reasoning_content") if item.get(key)}
     if calls:
         message["tool_calls"] = [_call(call, f"a call in {where}") for call in _list_in(calls, f"the calls in {where}")]
-    return message | {"content": message["content"] or ""}
+    return message
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class GymEnvironment(BaseEnv):
         if (move := self.move_in(answer_text(action))) is None:
             return self._choices(), 0.0, False, is_last, {}
         observation, reward, terminated, truncated, info = self.game.step(move)
-        verdict = {"is_correct": bool(info[key]) for key in ("is_success", "is_correct") if key in info}
+        verdict = {"is_correct": bool(info["is_success"])} if "is_success" in info else {}
         return self.describe(observation), float(reward), terminated, truncated or is_last, verdict
 
     def describe(self, observation: Any) -> str:

@@ -45,11 +45,15 @@ def steps_of(demonstration: Demonstration, chat: ChatFormat, version: int) -> It
 def _prompt_and_reply(chat: ChatFormat, before: Sequence[Message], message: Message, tools: Schemas) -> tuple[str, str]:
     """The reply ends with its end token. A template may open a turn in one way, and show a finished one in another."""
     prompt, whole = chat.render(before, tools), chat.render([*before, message], tools, open_a_reply=False).rstrip()
-    shared = os.path.commonprefix([prompt, whole])
+    shared = _shared_start(prompt, whole)
     reply = whole[len(shared) :]
     if shared != prompt and opens_reasoning(prompt):  # and then it drops the reasoning
         inline, closed, _ = message["content"].partition("</think>")
         reasoning = message.get("reasoning_content") or inline.removeprefix("<think>") * bool(closed)
-        opening = len(os.path.commonprefix([prompt.rpartition("<think>")[0], whole]))
+        opening = len(_shared_start(prompt.rpartition("<think>")[0], whole))
         return prompt, f"{reasoning.strip()}\n</think>\n\n{whole[opening:].rpartition('</think>')[2].lstrip()}"
     return shared, reply
+
+
+def _shared_start(one: str, other: str) -> str:
+    return os.path.commonprefix([one, other])  # noqa: RUF071  (these are not paths)

@@ -8,7 +8,8 @@ from stream_rl.algorithms.advantages import generalized_advantages, grpo_advanta
 from stream_rl.config.learning import AlgorithmConfig
 from stream_rl.episodes import LOGPROB, TOKEN, Ending, EndReason, Episode, TokenStep, pack
 from stream_rl.errors import InputError
-from stream_rl.update.credit import credit_from_critic
+from stream_rl.update.rules import rule_for
+from stream_rl.update.rules.base import GradedGroup
 from stream_rl.update.samples import column, samples_of, set_column
 from tests.support.batches import Experiment, gradient_of, random_batch, reference_loss, weights_of
 from tests.support.models import stock_logprobs, tiny_model
@@ -54,9 +55,8 @@ def test_gae_across_a_tool_turn(keep):
     #   delta1 = 0.9 * 0.4 - 0.5 = -0.14            A1 = -0.14 + 0.45 * 0.3345 = 0.010525
     samples = samples_of(tool_episode(keep))
     set_column(samples, "start_values", torch.tensor([0.5, 0.4, 0.6, 0.8]))
-    assert credit_from_critic([[samples]], AlgorithmConfig("ppo", normalize_std=False, gamma=0.9, gae_lambda=0.5)) == [
-        True
-    ]
+    rule = rule_for(AlgorithmConfig("ppo", normalize_std=False, gamma=0.9, gae_lambda=0.5))
+    assert rule.credit([GradedGroup([samples], [1.1])], score=lambda model, samples: None) == [True]
     assert column(samples, "advantages").tolist() == pytest.approx([0.010525, 0.3345, 0.21, 0.2], abs=1e-6)
     assert column(samples, "returns").tolist() == pytest.approx([0.510525, 0.7345, 0.81, 1.0], abs=1e-6)
 

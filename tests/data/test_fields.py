@@ -75,4 +75,4 @@ def test_a_reserved_column_is_left_out_or_renamed(key):
 def test_a_config_leaves_a_column_out(tmp_path, make_config):
     (file := tmp_path / "a.csv").write_text("question,tools,notes\nWhy?,none,long\n")
     config = make_config(f"data.train={file}", "data.fields.tools=null", "data.fields.notes=null")
-    assert load_run_data(config).train == [b'{"question":"Why?"}']
+    assert load_run_data(config).train[0].tasks == [b'{"question":"Why?"}']

@@ -56,7 +56,7 @@ def test_a_code_page_that_shows_only_late_in_the_file(tmp_path):
 
 def test_the_setting_overrides_the_guess(tmp_path, make_config, caplog):
     files = f"data.train={saved(tmp_path, RUSSIAN, 'koi8-r')}", f"data.val={saved(tmp_path, RUSSIAN, 'utf8', 'b.csv')}"
-    train, val = load_run_data(make_config(*files, "data.encoding=koi8-r"))
+    [(train, *_)], val, _ = load_run_data(make_config(*files, "data.encoding=koi8-r"))
     assert json.loads(train[0])["question"] == RUSSIAN and train == val
     assert not caplog.messages
 

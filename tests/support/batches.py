@@ -62,9 +62,9 @@ def reference_loss(model, batch, temperature=1.0, start_model=None):
 class Experiment:
     """An updater that keeps the gradient of each optimiser step."""
 
-    def __init__(self, model, max_tokens=4096, algorithm=None, reference=None, learner=None, **train):
+    def __init__(self, model, max_tokens=4096, algorithm=None, reference=None, learner=None, name=None, **train):
         values = {
-            "model": {"device": "cpu"},
+            "model": {"device": "cpu"} | ({"name": name} if name else {}),
             "algorithm": algorithm or {},
             "learner": {"max_tokens_per_row": max_tokens} | (learner or {}),
             "train": {"lr": 1e-3, "max_grad_norm": 1e9} | train,
@@ -74,10 +74,9 @@ class Experiment:
         self.gradients = []
         self.updater.optimizer.register_step_pre_hook(lambda *_: self.gradients.append(gradient_of(model)))
 
-    def update(self, batch, temperature=1.0, number=1, live=0):
-        return self.updater.update(
-            batch, temperature, Hyperparameters(self.config.algorithm, self.config.train), number, live
-        )
+    def update(self, batch, temperature=1.0, number=1, live=0, demonstrations=()):
+        hyper = Hyperparameters(self.config.algorithm, self.config.train)
+        return self.updater.update(batch, temperature, hyper, number, live, demonstrations)
 
 
 def gradient_of(model):

@@ -36,16 +36,18 @@ def docstrings(section: type[Section]) -> dict[str, str]:
     }
 
 
-def rows(section: type[Section], prefix: str = "") -> Iterator[str]:
+def rows(section: type[Section], prefix: str = "", only: str = "") -> Iterator[str]:
     meanings = docstrings(section)
     for field in msgspec.structs.fields(section):
         key, default = prefix + field.encode_name, field.default
+        if only not in ("", key):
+            continue
         if key in KEYS:
             unset = default in (None, "", msgspec.NODEFAULT)
             shown = "" if unset else f"`{str(default).lower() if isinstance(default, bool) else default}`"
             choices = ", ".join(f"`{choice}`" for choice in choices_of(key))
             yield f"| `{key}` | {shown} | {meanings[field.name]}{f' The choices are {choices}.' * bool(choices)} |"
-        elif prefix:
+        else:
             yield from rows(type(default), f"{key}.")
 
 
@@ -53,7 +55,7 @@ def key_tables() -> Iterator[str]:
     header = ["| Key | Default | Meaning |", "|---|---|---|"]
     for field in msgspec.structs.fields(Config):
         if field.name in KEYS:
-            yield "\n".join([f"### {field.name}", "", *header, *rows(Config)])
+            yield "\n".join([f"### {field.name}", "", *header, *rows(Config, only=field.name)])
         else:
             section = type(field.default)
             yield "\n".join([f"### {field.name}", "", section.__doc__, "", *header, *rows(section, f"{field.name}.")])

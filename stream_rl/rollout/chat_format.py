@@ -111,6 +111,9 @@ class ChatFormat:
             text = self._render_plain(apply, escaped)
         return text.replace(_BREAK_MARK, _BREAK)
 
+    def control_tokens_in(self, text: str) -> list[str]:
+        return self._control.findall(text)
+
     def encode(self, text: str) -> list[int]:
         parts = text.encode(errors="replace").decode().split(_BREAK)
         return [token for part in parts for token in self._tokenizer.encode(part, add_special_tokens=False)]

@@ -38,12 +38,14 @@ def steps_of(demonstration: Demonstration, chat: ChatFormat, version: int) -> It
         prompt, reply = _prompt_and_reply(chat, before, message, tools)
         if not (tokens := chat.encode(reply)):
             raise InputError(f"the chat template leaves out message {index + 1} of the demonstration")
+        if not chat.control_tokens_in(chat.decode(tokens[-1:])):
+            tokens += chat.encode(_start_of_the_next_turn(chat, [*before, message], tools))
         said = Reply(tokens, [0.0] * len(tokens), version, stopped=True)
         yield transcript.record(transcript.prompt(before, tools, prompt), said, chat.decode(tokens[:-1]))
 
 
 def _prompt_and_reply(chat: ChatFormat, before: Sequence[Message], message: Message, tools: Schemas) -> tuple[str, str]:
-    """The reply ends with its end token. A template may open a turn in one way, and show a finished one in another."""
+    """A template may open a turn in one way, and show a finished one in another."""
     prompt, whole = chat.render(before, tools), chat.render([*before, message], tools, open_a_reply=False).rstrip()
     shared = _shared_start(prompt, whole)
     reply = whole[len(shared) :]
@@ -53,6 +55,14 @@ def _prompt_and_reply(chat: ChatFormat, before: Sequence[Message], message: Mess
         opening = len(_shared_start(prompt.rpartition("<think>")[0], whole))
         return prompt, f"{reasoning.strip()}\n</think>\n\n{whole[opening:].rpartition('</think>')[2].lstrip()}"
     return shared, reply
+
+
+def _start_of_the_next_turn(chat: ChatFormat, messages: Sequence[Message], tools: Schemas) -> str:
+    """Some models, such as GLM, have no token for a turn's end. They stop by drawing the next speaker's."""
+    calls = messages[-1].get("tool_calls")
+    speaker = {"role": "tool", "tool_call_id": calls[0]["id"]} if calls else {"role": "user"}
+    longer = chat.render([*messages, speaker | {"content": "."}], tools, open_a_reply=False)
+    return "".join(chat.control_tokens_in(longer)[-1:])
 
 
 def _shared_start(one: str, other: str) -> str:

@@ -7,6 +7,7 @@ import shutil
 import msgspec
 import pytest
 import torch
+from msgspec.structs import replace
 
 from stream_rl import number_reward_fn
 from stream_rl.broker.log import Record
@@ -78,6 +79,16 @@ LIVE_SAMPLES = {
     ],
 }
 
+PROGRESS = ledger_events.DataSetProgress("d", 1, b"\x05", b"\x10\x01")
+SOURCE_SAMPLES = {
+    events.READY: [replace(made.group(), schema=2, origin=None, is_demonstration=True)],
+    events.STEPS: [events.AttemptStarted("b0-0", "host:1", events.TaskLabel("t", "d", "sums", False, True))],
+    ledger_events.LEDGER: [
+        ledger_events.Updated(made.version(1), [ledger_events.Outcome("b0-0", "t", "trained", pass_rate=0.25)], {}, {}),
+        ledger_events.RunSnapshot(STATE, replace(FEED, data_set=PROGRESS, other_data_sets=[PROGRESS]), 12),
+    ],
+}
+
 
 def golden_model():
     sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -97,9 +108,10 @@ def test_schema_2_events_still_decode():
     assert [ledger_events.LEDGER.decode(value) for value in stored["LEDGER"]] == SAMPLES_2
 
 
-def test_the_events_of_live_traffic_still_decode():
-    stored = msgspec.json.decode((GOLDEN / "live-events-2.json").read_bytes(), type=list[list[bytes]])
-    for (codec, samples), values in zip(LIVE_SAMPLES.items(), stored, strict=True):
+@pytest.mark.parametrize(("file", "by_codec"), [("live-events-2", LIVE_SAMPLES), ("source-events-2", SOURCE_SAMPLES)])
+def test_the_events_of_live_traffic_and_of_sources_still_decode(file, by_codec):
+    stored = msgspec.json.decode((GOLDEN / f"{file}.json").read_bytes(), type=list[list[bytes]])
+    for (codec, samples), values in zip(by_codec.items(), stored, strict=True):
         assert [codec.decode(value) for value in values] == samples
 
 

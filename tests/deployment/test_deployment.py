@@ -48,7 +48,8 @@ def write_config(stack, tiny_model):
         "model": {"name": str(tiny_model), "device": "cpu"},
         "agent": {"args": {"system_prompt": "Play."}},
         "env": {"class": f"{ROOT}/tests/support/games.py:QuizGame"},
-        "data": {"train": "tasks.jsonl", "val": "val.jsonl"},
+        "data": {"train": "tasks.jsonl"},
+        "sources": {"file": {"data": {"val": "val.jsonl"}}, "kcat": {}, "java": {}, "mended": {}},
         "rollout": {"group_size": 4, "max_response_length": 64},
         "serve": {"reward_window": 1, "max_drop": 1},
         "train": {"updates": 8, "groups_per_update": 2, "lr": 1e-3, "batch_timeout": 600},
@@ -102,7 +103,9 @@ def run(tmp_path_factory, tiny_model, kcat):
         stack.wait_for(lambda: metrics(stack.run_dir, "verdict"))
 
         stack.kill("monitor")
-        send('{"question": "no end"\n{"question": "mine", "tools": []}')
+        send(
+            '{"data_source": "mended", "question": "no end"\n{"data_source": "mended", "question": "mine", "tools": []}'
+        )
         for codec in CODECS:
             send(outside_task("kcat", codec), "-z", codec, "-k", f"kcat-{codec}")
         records = [part for codec in CODECS for part in (codec, f"java-{codec}", outside_task("java", codec))]
@@ -168,7 +171,7 @@ async def test_a_killed_monitor_costs_training_nothing_and_ends_up_equal_to_a_re
     expected = await recount_log(run.log, TOPICS)
     assert await published_stats(run.log, TOPICS) == expected
     windows = [stats for key, stats in expected.items() if key != "tasks"]
-    assert {stats["source"] for stats in windows} == {"file", "kcat", "java", "unknown"}
+    assert {stats["source"] for stats in windows} == {"file", "kcat", "java", "mended"}
     assert any(stats["tool_error_rate"] for stats in windows) and any(stats["validation"] for stats in windows)
     assert expected["tasks"]["always_solved"] >= 2 and expected["tasks"]["never_solved"] >= 2
     schema = json.loads((ROOT / "topics" / "stats.schema.json").read_text())

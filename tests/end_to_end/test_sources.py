@@ -45,7 +45,7 @@ async def test_each_source_has_its_own_environment_and_figures(cluster):
     assert [{name: own["tasks"] for name, own in row["sources"].items()} for row in rows(run, "val")] == [
         {"letters": 2, "quiz": 2}
     ] * 2
-    page = render(run.config, await findings.from_log(run.log, run.topics, TurnReader.for_run(run.config), []))
+    page = render(run.config, await findings.from_log(run.log, run.topics, TurnReader.from_config(run.config), []))
     assert page.count(">quiz<") == page.count(">letters<") == 2  # a tile and a chart
 
 
@@ -70,7 +70,7 @@ async def test_demonstrations_come_first_and_can_be_exported_again(cluster, demo
 
     async with EpisodeReader.open(run.log, run.topics) as episodes:
         good = [one async for one in episodes.past() if one.matches(Filter(min_reward=0))]
-    exported = [msgspec.to_builtins(one.conversation(TurnReader.for_run(run.config))) for one in good]
+    exported = [msgspec.to_builtins(one.conversation(TurnReader.from_config(run.config))) for one in good]
     again = cluster(f"data.demonstrations={lines(tmp_path / 'good.jsonl', exported)}", f"run.dir={tmp_path}/again")
     assert (len(good), (await again.run()).trained) == (12, 9)
 

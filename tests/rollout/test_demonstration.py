@@ -23,6 +23,6 @@ def test_only_the_assistants_tokens_are_trained_and_they_follow_the_prompt_of_an
     call, answer = (chat.decode(np.frombuffer(step.reply, TOKEN).tolist()) for step in steps)
     assert "6*7" in call and "the-answer" in answer
     assert not any(part in call + answer for part in ("the-question", "the-result", FAMILIES[name].start or "\0"))
-    assert answer.endswith(FAMILIES[name].end)
+    assert call.endswith(FAMILIES[name].end) and answer.endswith(chat.control_tokens_in(answer)[-1])
     first = chat.decode(next(iter(tokens_of(steps))).tolist())
     assert first == chat.render(QUESTION, TOOLS) + call

@@ -84,7 +84,7 @@ SOURCE_SAMPLES = {
     events.READY: [replace(made.group(), schema=2, origin=None, is_demonstration=True)],
     events.STEPS: [events.AttemptStarted("b0-0", "host:1", events.TaskLabel("t", "d", "sums", False, True))],
     ledger_events.LEDGER: [
-        ledger_events.Updated(made.version(1), [ledger_events.Outcome("b0-0", "t", "trained", pass_rate=0.25)], {}, {}),
+        ledger_events.Updated(made.version(1), [ledger_events.Outcome("b0-0", "t", "trained", "", [], 0.25)], {}, {}),
         ledger_events.RunSnapshot(STATE, replace(FEED, data_set=PROGRESS, other_data_sets=[PROGRESS]), 12),
     ],
 }

@@ -76,7 +76,7 @@ def test_replies_of_weight_0_and_those_in_a_prompt_are_not_imitated(read):
 def test_a_table_of_prompts_and_completions(tmp_path):
     with (file := tmp_path / "demonstrations.csv").open("w", newline="") as out:
         csv.writer(out, delimiter=";").writerows([["Prompt", "Completion"], ["6 times 7?", "42"], [], ["And 0?", "0"]])
-    assert [one.messages for one in decoded(file)][0] == [OPENING[1], ANSWER]
+    assert decoded(file)[0].messages == [OPENING[1], ANSWER]
     assert decoded(file)[1].messages[1]["content"] == "0"
 
 

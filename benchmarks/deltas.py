@@ -51,10 +51,10 @@ def main(folder: Path) -> None:
         for name, weight in weights.items():
             snapshot.fill(name, weight)
         published = publisher.publish(snapshot, WEIGHTS_FILE, {}, number)
-        exact &= (cache.fetch(published) / WEIGHTS_FILE).read_bytes() == snapshot.content.tobytes()
+        exact &= (cache.fetch(published) / WEIGHTS_FILE).read_bytes() == snapshot.parts[0].tobytes()
         for part in published.deltas[-1:]:
-            shares.append(round(len(store.read(part.folder, DELTA_FILE)) / len(snapshot.content), 4))
-    print(json.dumps({"full_mb": round(len(snapshot.content) / 1e6), "delta_shares": shares, "exact": exact}))
+            shares.append(round(len(store.read(part.folder, DELTA_FILE)) / len(snapshot.parts[0]), 4))
+    print(json.dumps({"full_mb": round(len(snapshot.parts[0]) / 1e6), "delta_shares": shares, "exact": exact}))
 
 
 if __name__ == "__main__":

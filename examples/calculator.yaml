@@ -19,7 +19,7 @@ env:
   args: {tools: [calculator], reward_fn: "stream_rl:number_reward_fn", max_steps: 2}
 
 data: {train: arithmetic, val: arithmetic}  # generated; the 100 validation tasks are held out
-rollout: {workers: 1, group_size: 8, max_staleness: 1, max_response_length: 96}
+rollout: {workers: 1, group_size: 8, max_staleness: 1, max_response_length: 72}
 algorithm: {name: grpo}
-train: {updates: 12, groups_per_update: 4, lr: 2.0e-5, checkpoint_every: 20, val_every: 20}
-learner: {max_tokens_per_row: 1024}
+train: {updates: 6, groups_per_update: 4, lr: 5.0e-5, checkpoint_every: 20, val_every: 20}
+learner: {max_tokens_per_row: 448}

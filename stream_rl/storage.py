@@ -1,6 +1,7 @@
 """Files that are either whole or absent after a crash."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import shutil
@@ -13,12 +14,16 @@ from blake3 import blake3
 from stream_rl.errors import InputError
 
 
-def checksum(content: bytes | memoryview | Path) -> str:
+def checksum(content: bytes | list[memoryview] | Path) -> str:
     """BLAKE3, of bytes or of a file. Every version is hashed on both sides, and SHA-256 is up to ten times slower."""
     if not isinstance(content, Path):
-        return blake3(content).hexdigest()
+        return functools.reduce(blake3.update, parts_of(content), blake3()).hexdigest()
     with content.open("rb") as file:
         return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[type-var]
+
+
+def parts_of(content: bytes | list[memoryview]) -> list[memoryview]:
+    return content if isinstance(content, list) else [memoryview(content)]
 
 
 def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:

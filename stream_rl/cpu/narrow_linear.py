@@ -1,22 +1,66 @@
-"""Linear layers for the few rows of a decoding pass, on a CPU."""
+"""Linear layers for the few rows of a decoding pass, on a CPU.
+
+With few rows, BLAS spends most of `x Wᵀ` on repacking the weights, and each of its threads repacks them all. As `(W xᵀ)ᵀ`,
+the threads divide the weights. In oneDNN that form repacks only the rows, and the weights stream past them as they lie. So
+there is no second copy of the weights to keep, or to renew for each version.
+"""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Linear
 
-_ROWS = range(6, 49)
+_FOR_ONEDNN = range(5, 41) if torch.backends.mkldnn.is_available() else range(0)
+_LANES = 8
+"""oneDNN compiles a kernel for each shape, and is fastest on whole vectors. So the rows are padded to a multiple."""
+_ATTENTION = ("q_proj", "k_proj", "v_proj")
+_GATED = ("gate_proj", "up_proj")
+"""Only elementwise work follows these, so their outputs may stay transposed."""
 
 
 def favour_few_rows(model: torch.nn.Module) -> None:
-    """With few rows, BLAS spends most of `x Wᵀ` on repacking the weights. `(W xᵀ)ᵀ` is up to a third faster."""
     for module in model.modules():
-        if type(module) is torch.nn.Linear and module.weight.is_cpu and module.weight.dtype == torch.float32:
-            module.forward = functools.partial(_forward, module)  # type: ignore[method-assign]
+        if _qualifies(module):
+            _Joined([module])
+    for module in model.modules():
+        for names in (_ATTENTION, _GATED):
+            if all(map(_qualifies, layers := [getattr(module, name, None) for name in names])):
+                _Joined(layers, any_layout=names == _GATED)
 
 
-def _forward(layer: torch.nn.Linear, x: Tensor) -> Tensor:
-    if x.numel() // layer.in_features not in _ROWS:
-        return torch.nn.functional.linear(x, layer.weight, layer.bias)
-    output = (layer.weight @ x.reshape(-1, layer.in_features).T).T.contiguous().view(*x.shape[:-1], -1)
-    return output if layer.bias is None else output + layer.bias
+def _qualifies(layer: object) -> bool:
+    return type(layer) is Linear and layer.weight.is_cpu and layer.weight.dtype == torch.float32
+
+
+class _Joined:
+    """Layers that read the same input. The first to be called computes them all, in one product."""
+
+    def __init__(self, layers: list[Any], *, any_layout: bool = False) -> None:
+        self._any_layout = any_layout
+        self._sizes = [layer.out_features for layer in layers]
+        self._weight = torch.cat([layer.weight.data for layer in layers]) if layers[1:] else layers[0].weight.data
+        self._input: Tensor | None = None
+        self._outputs: dict[int, Tensor] = {}
+        for index, (layer, part) in enumerate(zip(layers, self._weight.split(self._sizes), strict=True)):
+            layer.weight.data = part  # a new version is copied in place, and so reaches the joined matrix
+            layer.forward = functools.partial(self._forward, index, layer.bias)
+
+    def _forward(self, index: int, bias: Tensor | None, x: Tensor) -> Tensor:
+        if x is not self._input or index not in self._outputs:
+            parts = _product(x.reshape(-1, x.shape[-1]), self._weight).split_with_sizes(self._sizes, 1)
+            self._input, self._outputs = x, dict(enumerate(parts))
+        output = self._outputs.pop(index)
+        output = (output if self._any_layout else output.contiguous()).view(*x.shape[:-1], self._sizes[index])
+        if not self._outputs:
+            self._input = None
+        return output if bias is None else output + bias
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    if (rows := x.shape[0]) in _FOR_ONEDNN:
+        padded = torch.constant_pad_nd(x, (0, 0, 0, -rows % _LANES)) if rows % _LANES else x
+        transposed: Tensor = torch.ops.mkldnn._linear_pointwise.default(weight, padded, None, "none", [], "")
+        return transposed.T[:rows]
+    return (weight @ x.T).T if rows < _LANES or torch.get_num_threads() > 1 else x @ weight.T

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stream_rl.config import Config
 from stream_rl.config.loading import PASSWORD_VARIABLE
+from stream_rl.cpu.spare_cores import lending
 from stream_rl.errors import InputError
 from stream_rl.launcher.resources import count_samplers, count_workers, divide_cores, divide_gpus, thread_environment
 from stream_rl.processes import LOOPBACK_INTERFACE, free_port
@@ -33,6 +34,8 @@ def plan_services(config: Config, cores: int, visible_gpus: list[str]) -> list[S
     threads = divide_cores(cores, samplers, 1 if config.serve.port else rollout.max_staleness)
     gpus = divide_gpus(visible_gpus if config.model.device in ("auto", "cuda") else [], config)
     common = {PASSWORD_VARIABLE: config.kafka.password} if config.kafka.password else {}
+    if samplers and not gpus and threads.learner < cores:
+        common |= lending(folder.path / "learner.busy", threads.learner // samplers)
 
     def service(name: str, command: list[str], env: dict[str, str], own_gpus: list[str] | None) -> Service:
         devices = {"CUDA_VISIBLE_DEVICES": ",".join(own_gpus)} if own_gpus else {}

@@ -13,6 +13,7 @@ import torch
 from stream_rl.concurrency import CallThread, in_thread, start_thread
 from stream_rl.config import Config
 from stream_rl.cpu.allocator import return_freed_memory
+from stream_rl.cpu.spare_cores import using_own_cores
 from stream_rl.errors import StreamRLError
 from stream_rl.learner.assembler import AssembledGroup
 from stream_rl.learner.screening import MemoryLimit, length_of, screen
@@ -142,7 +143,7 @@ class Backend:
             self._version, usual = number, torch.get_num_threads()
             torch.set_num_threads(threads or usual)
             try:
-                with self._memory.risking(longest):
+                with self._memory.risking(longest), using_own_cores():
                     return self._updater.update(groups, temperature, hyper, number, live, demonstrations)
             finally:
                 torch.set_num_threads(usual)
@@ -187,14 +188,16 @@ class Backend:
             return max((version for version in self._checkpoints.versions() if version < number), default=0)
 
         def write(collect: Collect, keep: set[int]) -> None:
-            self._checkpoints.save(collect, number, self._companions, keep)
+            with using_own_cores():
+                self._checkpoints.save(collect, number, self._companions, keep)
             return_freed_memory()
 
         return await self._thread.call(save)
 
     async def save_model(self, number: int) -> None:
         await self.checkpoint(number)
-        await in_thread(lambda: write_model(self._config, self._checkpoints.verified(number), self._folder.model))
+        with using_own_cores():
+            await in_thread(lambda: write_model(self._config, self._checkpoints.verified(number), self._folder.model))
 
     async def _with_store(self, call: Callable[..., T], *arguments: Any) -> T:
         """A store that worked at start-up will probably work again, so its failures are waited out."""

@@ -170,9 +170,10 @@ class Learner:
 
                 self._reporter.status = lambda: validation_progress(self._feed)
                 await releaser.hand_over(ComputedUpdate(number, batch, hyper, result, draft))
+                del draft  # or its copy of the weights would stay in memory through the next update
                 self._may_save = True
                 checkpoint_is_due = number % train.checkpoint_every == 0 or releaser.wants_to_validate(number)
-                if checkpoint_is_due or draft is None or number == train.updates:  # the last two may end the run
+                if checkpoint_is_due or not result.changed or number == train.updates:  # the last two may end the run
                     await releaser.committed.wait()
                 if checkpoint_is_due:
                     await self._keeper.save(wait=False)

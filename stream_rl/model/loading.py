@@ -59,7 +59,7 @@ def end_token_ids(folder: Path, tokenizer: Any) -> frozenset[int]:
 @torch.no_grad()
 def copy_weights(file: Path, parameters: Mapping[str, torch.Tensor]) -> None:
     """Overwrite the parameters in place, a tensor at a time, so that no second model is ever in memory."""
-    with safe_open(file, framework="pt") as saved:
+    with safe_open(file, framework="pt", backend="pread") as saved:
         shapes = {name: saved.get_slice(name).get_shape() for name in saved.keys()}  # noqa: SIM118
         if shapes != {name: list(parameter.shape) for name, parameter in parameters.items()}:
             raise StreamRLError(f"{file} holds the weights of another architecture.")

@@ -54,6 +54,9 @@ def _prompt_and_reply(chat: ChatFormat, before: Sequence[Message], message: Mess
         reasoning = message.get("reasoning_content") or inline.removeprefix("<think>") * bool(closed)
         opening = len(_shared_start(prompt.rpartition("<think>")[0], whole))
         return prompt, f"{reasoning.strip()}\n</think>\n\n{whole[opening:].rpartition('</think>')[2].lstrip()}"
+    if shared != prompt and prompt.endswith(tuple(chat.control_tokens_in(prompt)[-1:])):
+        # It opens with an empty reasoning, which a finished turn lacks. The two part ways at the start of a line.
+        return prompt, whole[shared.rfind("\n") + 1 :]
     return shared, reply
 
 

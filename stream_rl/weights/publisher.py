@@ -27,14 +27,14 @@ class Publisher:
         """Write the snapshot as the file `name`, or else what changed in it. `beside` are small files that go along."""
         folder, whole = self._new_folder(version), snapshot.checksum()
         if self._last and len(self._last[1].deltas) + 1 < self._full_every and self._store.holds(self._last[1]):
-            changes, before = delta.encode(self._last[0].content, snapshot.content), self._last[1]
+            changes, before = delta.encode(self._last[0].parts[0], snapshot.parts[0]), self._last[1]
         else:
             changes = None
         if changes:
             self._store.write(folder, {DELTA_FILE: changes})
             files = WeightFiles(before.folder, before.blake3, [*before.deltas, Delta(folder, checksum(changes), whole)])
         else:
-            self._store.write(folder, {name: snapshot.content.data, **beside})
+            self._store.write(folder, {name: [part.data for part in snapshot.parts], **beside})
             files = WeightFiles(folder, {name: whole} | {key: checksum(value) for key, value in beside.items()})
         if snapshot.dtype == "bfloat16":  # in float32 nearly every weight changes
             self._last = snapshot, files

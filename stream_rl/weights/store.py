@@ -10,7 +10,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from stream_rl.errors import InputError, StreamRLError, describe
-from stream_rl.storage import sync
+from stream_rl.storage import parts_of, sync
 from stream_rl.stream.ledger_events import WeightFiles
 
 DELTA_FILE = "delta.safetensors"
@@ -40,7 +40,7 @@ class WeightStore:
             raise InputError(f"weights.store must be a folder or a URL such as s3://bucket/path: {error}.") from None
         self._is_local = isinstance(self._fs, LocalFileSystem)
 
-    def write(self, folder: str, files: Mapping[str, bytes | memoryview]) -> None:
+    def write(self, folder: str, files: Mapping[str, bytes | list[memoryview]]) -> None:
         """Return once the files would survive a crash."""
         with self._explained("write to"):
             try:
@@ -82,12 +82,13 @@ class WeightStore:
         with self._explained("delete from"), contextlib.suppress(FileNotFoundError):
             self._fs.rm(self._path(folder), recursive=True)
 
-    def _write(self, path: str, content: bytes | memoryview) -> None:
+    def _write(self, path: str, content: bytes | list[memoryview]) -> None:
         if self._is_local:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
         with self._fs.open(path, "wb") as file:
-            for start in range(0, len(content), _CHUNK):
-                file.write(content[start : start + _CHUNK])
+            for part in parts_of(content):
+                for start in range(0, len(part), _CHUNK):
+                    file.write(part[start : start + _CHUNK])
         if self._is_local:
             for written in (Path(path), *Path(path).parents[:2]):
                 sync(written)

@@ -103,9 +103,8 @@ def run(tmp_path_factory, tiny_model, kcat):
         stack.wait_for(lambda: metrics(stack.run_dir, "verdict"))
 
         stack.kill("monitor")
-        send(
-            '{"data_source": "mended", "question": "no end"\n{"data_source": "mended", "question": "mine", "tools": []}'
-        )
+        send('{"data_source": "mended", "question": "no end"')
+        send('{"data_source": "mended", "question": "mine", "tools": []}')
         for codec in CODECS:
             send(outside_task("kcat", codec), "-z", codec, "-k", f"kcat-{codec}")
         records = [part for codec in CODECS for part in (codec, f"java-{codec}", outside_task("java", codec))]

@@ -6,7 +6,6 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from stream_rl.cpu.narrow_linear import favour_few_rows
 from stream_rl.episodes import Sampling
 from stream_rl.inference.base import Request, SamplerError
 from stream_rl.inference.local.drawing import draw
@@ -141,13 +140,3 @@ def test_tokens_are_drawn_in_proportion(sampling, expected):
     tokens, _ = draw(torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log(), sampling, [0] * len(uniforms), uniforms)
     assert [Counter(tokens)[token] / len(tokens) for token in range(4)] == pytest.approx(expected, abs=0.003)
     assert all(expected[token] for token in tokens)
-
-
-@pytest.mark.parametrize("rows", [1, 6, 48, 49])
-@pytest.mark.parametrize("bias", [False, True])
-def test_a_narrow_linear_layer_computes_the_same(rows, bias):
-    torch.manual_seed(0)
-    layer, x = torch.nn.Linear(8, 5, bias), torch.randn(1, rows, 8)
-    expected = layer(x)
-    favour_few_rows(layer)
-    torch.testing.assert_close(layer(x), expected, check_stride=True)

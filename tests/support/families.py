@@ -86,6 +86,7 @@ def trained_version(config, folder):
     updater.update(random_batch(0, groups=1), 1.0, Hyperparameters(config.algorithm, config.train), 1)
     files = lora.companion_files(updater.model.model, config.model.name)
     folder.mkdir()
-    for name, content in (files | {lora.weights_file(config.model.lora): updater.state.snapshot().content}).items():
+    files[lora.weights_file(config.model.lora)] = b"".join(updater.state.snapshot().parts)
+    for name, content in files.items():
         (folder / name).write_bytes(content)
     return updater

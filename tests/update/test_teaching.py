@@ -60,9 +60,8 @@ def test_a_teachers_lead_is_added_to_each_tokens_advantage(tmp_path, tiny_model,
     weights = (own.detach() - torch.tensor(np.frombuffer(sampled, LOGPROB))).exp().clamp(max=2.0)
     loss = -(weights * 0.5 * lead * own).mean()
     assert_same_gradient(experiment, plain, loss + reference_loss(plain, batch) if with_rewards else loss)
-    assert result.has_signal == [True] * 3 and result.metrics["teacher_kl"] == pytest.approx(
-        -lead.mean().item(), abs=1e-4
-    )
+    assert result.has_signal == [True] * 3
+    assert result.metrics["teacher_kl"] == pytest.approx(-lead.mean().item(), abs=1e-4)
 
 
 def test_a_teacher_with_another_tokenizer_is_refused(tmp_path, tiny_model):

@@ -66,7 +66,7 @@ def publish(publisher, snapshot, number):
 
 
 def holds(folder, snapshot):
-    return (folder / WEIGHTS_FILE).read_bytes() == snapshot.content.tobytes()
+    return (folder / WEIGHTS_FILE).read_bytes() == b"".join(snapshot.parts)
 
 
 @given(st.sampled_from([500, 2**16, 2**16 + 1, 200_000, 2**22 + 3]), st.floats(0, 1), st.integers(0, 9))

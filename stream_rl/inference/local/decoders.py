@@ -56,12 +56,14 @@ class TreeDecoder:
         self._hidden: Tensor | None = None
         on_cpu = model.device.type == "cpu"
         # A pass should be just large enough to fill the device: beyond that it only delays urgent sequences.
-        self._pass_tokens = 128 if on_cpu else 4096
+        self._pass_tokens = 256 if on_cpu else 4096
         # A block pays for every pair of its queries and keys, and each block costs a few kernel launches.
         self._block_pairs = 2**13 if on_cpu else 2**21
 
     def weights_changed(self, sequences: list[Sequence]) -> None:
         self._cache.start_over(sequence.path for sequence in sequences)
+        if self._model.device.type == "cpu" and not any(sequence.path for sequence in sequences):
+            self._pools.clear()  # a CPU pays only for the slots that were used, and a validation uses many
 
     def advance(self, sequences: list[Sequence]) -> tuple[list[Sequence], Tensor, list[int]]:
         if runs := self._plan(sequences):
@@ -141,31 +143,32 @@ class _CachedAttention:
         self._capacity = capacity
         self._slots = slots
         self._blocks = blocks
-        self._masks: dict[int | None, list[Tensor]] = {}
+        self._masks: dict[tuple[int | None, int], list[Tensor]] = {}
         self._next_pool = 0
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         keys, values = self._store(key), self._store(value)
-        if window not in self._masks:
-            self._masks[window] = [
-                additive_mask(block.visible, block.query_depth, block.key_depth, window, query)
-                for block in self._blocks
+        # The query heads that share a key head go in as further queries of that one, so its keys are read once.
+        heads, sharing = key.shape[1], query.shape[1] // key.shape[1]
+        if (window, sharing) not in self._masks:
+            self._masks[window, sharing] = [
+                additive_mask(b.visible, b.query_depth, b.key_depth, window, query).repeat_interleave(sharing, 0)
+                for b in self._blocks
             ]
-        queries = query.split([block.queries for block in self._blocks])
-        return torch.cat(
-            [
-                attend(part, keys.index_select(0, block.keys), values.index_select(0, block.keys), mask, scale)
-                for part, block, mask in zip(queries, self._blocks, self._masks[window], strict=True)
-            ]
-        )
+        folded = query.unflatten(1, (heads, sharing)).transpose(1, 2).flatten(0, 1)
+        queries = folded.split([block.queries * sharing for block in self._blocks])
+        outputs = [
+            attend(part, keys.index_select(0, block.keys), values.index_select(0, block.keys), mask, scale)
+            for part, block, mask in zip(queries, self._blocks, self._masks[window, sharing], strict=True)
+        ]
+        return torch.cat(outputs).unflatten(0, (-1, sharing)).transpose(1, 2).flatten(1, 2)
 
     def _store(self, new: Tensor) -> Tensor:
         if self._next_pool == len(self._pools):
             self._pools.append(new.new_empty(self._capacity, *new.shape[1:]))
         pool = self._pools[self._next_pool]
         self._next_pool += 1
-        pool[self._slots] = new
-        return pool
+        return pool.index_copy_(0, self._slots, new)
 
 
 class PlainDecoder:

@@ -12,7 +12,9 @@ import torch
 
 from stream_rl.concurrency import CallThread, cancel_all
 from stream_rl.config import Config
+from stream_rl.cpu.allocator import return_freed_memory
 from stream_rl.cpu.models import tune_for_sampling
+from stream_rl.cpu.spare_cores import cores_at_hand
 from stream_rl.episodes import Sampling
 from stream_rl.errors import describe
 from stream_rl.inference.base import Reply, Request, SamplerError
@@ -86,6 +88,7 @@ class TransformersSampler:
             file = folder / (ADAPTER_FILE if (folder / ADAPTER_FILE).exists() else WEIGHTS_FILE)
             await self._thread.call(load_published, file, self._model.model)
             self._decoder.weights_changed(list(self._generations))
+            await self._thread.call(return_freed_memory)
 
     async def score(self, tokens: abc.Sequence[int]) -> list[float]:
         try:
@@ -133,6 +136,8 @@ class TransformersSampler:
     @torch.inference_mode()
     def _pass(self, batch: list[_Generation], version: int) -> list[_Generation]:
         """Return those that have drawn a token."""
+        if (cores := cores_at_hand()) and cores != torch.get_num_threads():
+            torch.set_num_threads(cores)
         ready, logits, rows = self._decoder.advance(list(batch))
         for generation in batch:
             if not generation.begun:  # it is labelled with the oldest weights that went into its cache

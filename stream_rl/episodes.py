@@ -83,7 +83,7 @@ class Sampling(msgspec.Struct, frozen=True):
         return cls(temperature, settings.top_p, settings.top_k)
 
 
-class TokenStep(msgspec.Struct, frozen=True):
+class TokenStep(msgspec.Struct, frozen=True, gc=False):
     """One step in tokens. It holds only what is new, so an episode's size is linear in its length.
 
     The model saw the first `keep` tokens of its parent step's prompt and reply, then `context`.

@@ -1,7 +1,6 @@
 """A writer for the many episodes of one worker."""
 
 import asyncio
-import itertools
 from collections.abc import Sequence
 
 from stream_rl.broker.log import Message, Writer
@@ -30,13 +29,15 @@ class BatchingWriter:
         while self._queued:
             writes, self._queued = self._queued, []
             try:
-                offsets = iter(await self._writer.write([message for messages, _ in writes for message in messages]))
+                offsets = await self._writer.write([message for messages, _ in writes for message in messages])
             except Exception as error:
                 for _, acknowledged in writes:
                     if not acknowledged.done():
                         acknowledged.set_exception(error)
             else:
+                end = 0
                 for messages, acknowledged in writes:
-                    own = list(itertools.islice(offsets, len(messages)))
+                    start, end = end, end + len(messages)
                     if not acknowledged.done():  # its caller may have been cancelled
-                        acknowledged.set_result(own)
+                        acknowledged.set_result(offsets[start:end])
+                await asyncio.sleep(0)  # those that write again at once join the next request

@@ -1,8 +1,8 @@
 """Linear layers for the few rows of a decoding pass, on a CPU.
 
-With few rows, BLAS spends most of `x Wᵀ` on repacking the weights, and each of its threads repacks them all. As `(W xᵀ)ᵀ`,
-the threads divide the weights. In oneDNN that form repacks only the rows, and the weights stream past them as they lie. So
-there is no second copy of the weights to keep, or to renew for each version.
+With few rows, BLAS spends most of `x Wᵀ` on repacking the weights, and each of its threads repacks them all. As
+`(W xᵀ)ᵀ`, the threads divide the weights. In oneDNN that form repacks only the rows, and the weights stream past them
+as they lie. So there is no second copy of the weights to keep, or to renew for each version.
 """
 
 import functools

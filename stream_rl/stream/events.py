@@ -71,7 +71,7 @@ class Group(Event, frozen=True):
 # steps
 
 
-class Try(msgspec.Struct, frozen=True, array_like=True):
+class Try(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """One run of an episode. `attempt` is the offset of its AttemptStarted, so no two workers share one."""
 
     attempt: int
@@ -104,7 +104,7 @@ class AttemptReleased(Event, frozen=True):
     attempt: int
 
 
-class StepTaken(Event, frozen=True):
+class StepTaken(Event, frozen=True, gc=False):
     group: str
     of: Try
     index: int

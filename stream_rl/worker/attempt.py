@@ -149,10 +149,9 @@ class Attempt:
             nonlocal taken
             index, taken = taken, taken + 1
             if index >= len(logged):
+                # It is counted first, since a handover may cancel the wait for a write that still goes through.
                 if not group.is_demonstration:
-                    WORKER.count(
-                        step
-                    )  # first, since a handover may cancel the wait for a write that still goes through
+                    WORKER.count(step)
                 await self._write(events.StepTaken(group.id, of, index, step))
             elif step != logged[index]:
                 raise CannotContinueError(f"step {taken} had another observation or reward than the log holds")
@@ -169,8 +168,11 @@ class Attempt:
         return ending, taken, max(0.0, now() - began - dialogue.seconds_sampling)
 
     async def _write(self, *batch: StepsEvent) -> int:
-        with self._deadline.stopped():  # an outage is not held against the group
+        self._deadline.stop()  # an outage is not held against the group
+        try:
             return await self.partition.write(batch)
+        finally:
+            self._deadline.start()
 
 
 def priority(group: Group) -> int:

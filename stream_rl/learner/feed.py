@@ -29,7 +29,7 @@ from stream_rl.stream.ledger_events import FeedState, Updated
 from stream_rl.stream.topics import Topics
 
 _TICK = 0.1
-_STEPS_INTERVAL = 0.03
+_STEPS_INTERVAL = 0.01
 """A fetch costs both ends as much as dozens of records do, so steps are left to gather for this long."""
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ env:
   args: {tools: [calculator], reward_fn: "stream_rl:number_reward_fn", max_steps: 2}
 
 data: {train: arithmetic, val: arithmetic, demonstrations: "???"}
-rollout: {workers: 1, group_size: 8, max_staleness: 1, max_response_length: 96}
+rollout: {workers: 1, group_size: 8, max_staleness: 1, max_response_length: 72}
 # One pass over the file takes 16 updates, and 4 more learn from rewards. The rate has fallen by then.
 train: {updates: 20, groups_per_update: 4, lr: 1.0e-4, lr_schedule: linear, checkpoint_every: 50, val_every: 0}
-learner: {max_tokens_per_row: 1024}
+learner: {max_tokens_per_row: 640}

@@ -2,8 +2,8 @@
 
 .venv/bin/python benchmarks/curriculum.py 0 1 2     the seeds
 
-A quarter of the tasks count letters, which the model can learn. The rest are products of large numbers, which it cannot.
-The score is on held-out tasks of the first kind.
+A quarter of the tasks ask which of three statements answers a question, which the model can learn. The rest are
+products of large numbers, which it cannot. The score is on held-out tasks of the first kind.
 """
 
 import json
@@ -15,9 +15,9 @@ from typing import Any
 
 from stream_rl.data.reasoning_gym import generate
 
-COUNTING = "reasoning-gym/letter_counting?min_words=2&max_words=4"
+NEEDLES = "reasoning-gym/needle_haystack?min_num_statements=3&max_num_statements=3"
 PRODUCTS = "reasoning-gym/products?min_digits=4&max_digits=4&max_terms=2"
-GROUPS, GROUP_SIZE, TARGET = 6, 8, 0.5
+GROUPS, GROUP_SIZE, TARGET = 8, 8, 0.35
 
 
 def exact(task_info: dict[str, Any], action: str) -> float:
@@ -25,8 +25,8 @@ def exact(task_info: dict[str, Any], action: str) -> float:
 
 
 def run(folder: Path, seed: int, curriculum: bool) -> dict[str, Any]:
-    example, *counting = generate(COUNTING, "train")[:13]
-    splits = {"train": counting + generate(PRODUCTS, "train")[:36], "val": generate(COUNTING, "test")[:40]}
+    example, *needles = generate(NEEDLES, "train")[:17]
+    splits = {"train": needles + generate(PRODUCTS, "train")[:48], "val": generate(NEEDLES, "test")[:40]}
     for name, tasks in splits.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(task) + "\n" for task in tasks))
     shown = {"user": example["question"], "assistant": example["ground_truth"]}
@@ -41,7 +41,7 @@ def run(folder: Path, seed: int, curriculum: bool) -> dict[str, Any]:
         "data": {"train": "train.jsonl", "val": "val.jsonl", "curriculum": curriculum},
         "rollout": {"group_size": GROUP_SIZE, "max_response_length": 10},
         "validation": {"samples": 8},
-        "train": {"updates": 48, "groups_per_update": GROUPS, "lr": 2e-6, "val_every": 8, "checkpoint_every": 100},
+        "train": {"updates": 40, "groups_per_update": GROUPS, "lr": 2e-6, "val_every": 8, "checkpoint_every": 100},
     }
     (folder / "config.yaml").write_text(json.dumps(config))
     subprocess.run([sys.executable, "-m", "stream_rl", "train", folder / "config.yaml"], stdout=sys.stderr, check=True)

@@ -28,7 +28,7 @@ class DataSet:
         new = DataSetProgress(self._digest, 0, bytes(len(tasks) // 8 + 1))
         progress = next((one for one in saved if one.digest == self._digest), new)
         self._epoch, self._admitted = progress.epoch, bytearray(progress.rows)
-        self._turns = bytearray(progress.turns or [curriculum.PERIOD] * len(tasks)) if source.curriculum else None
+        self._turns = bytearray(progress.turns or [curriculum.NEW] * len(tasks)) if source.curriculum else None
 
     @property
     def progress(self) -> DataSetProgress:
@@ -44,7 +44,7 @@ class DataSet:
 
     def settled(self, outcome: Outcome) -> None:
         if self._turns and (place := self._place_of(outcome.task_id)):
-            self._turns[place[1]] = curriculum.turns_after(outcome)
+            self._turns[place[1]] = curriculum.turns_after(outcome, self._turns[place[1]])
 
     def remaining(self) -> Iterator[tuple[bytes, bytes]]:
         """Keys and tasks, without end. Each is decided on only when it is asked for."""

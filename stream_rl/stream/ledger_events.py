@@ -187,7 +187,7 @@ class DataSetProgress(msgspec.Struct, frozen=True):
     epoch: int
     rows: bytes
     turns: bytes = b""
-    """Under a curriculum, for each row in how many of sixteen epochs it takes part."""
+    """Under a curriculum, for each row in how many of 32 epochs it takes part."""
 
 
 class FeedState(msgspec.Struct, frozen=True):

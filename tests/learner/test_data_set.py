@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stream_rl.data.sources import TrainingTasks
-from stream_rl.learner.curriculum import PERIOD, takes_part
+from stream_rl.learner.curriculum import NEW, PERIOD, takes_part, turns_after
 from stream_rl.learner.data_set import Mixture
 from stream_rl.stream.ledger_events import Outcome
 
@@ -44,6 +44,12 @@ def test_the_curriculum_prefers_open_tasks_and_keeps_revisiting_the_others():
     drawn = [task for _, task in play(Mixture([source(*PASS_RATES, curriculum=True)], 0, []), 12 + 4 * PERIOD + 8)]
     assert len(set(drawn[:12])) == 12
     assert Counter(drawn[12:]) == {task: PERIOD if b"open" in task else 1 for task in drawn}
+
+
+def test_a_task_that_had_signal_is_given_up_only_step_by_step():
+    flat, open_ = Outcome("g", "t", "no_signal", "", []), Outcome("g", "t", "trained", "", [], 0.125)
+    shares = list(itertools.accumulate([open_, *[flat] * 5], lambda turns, o: turns_after(o, turns), initial=NEW))
+    assert shares[1:] == [14, 7, 3, 1, 1, 1] and turns_after(flat, NEW) == 1
 
 
 def test_without_it_every_task_comes_once_an_epoch():

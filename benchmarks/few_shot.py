@@ -17,7 +17,7 @@ from stream_rl.data.reasoning_gym import generate
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "needle.yaml"
 INSTRUCTION = "Find the one statement that matches the question. Reply with the name at its start, and nothing else."
-PROMPTS = [(None, 1), (None, 4), (None, 8), (None, 16), (None, 32), (INSTRUCTION, 8)]
+PROMPTS = [(None, 1), (None, 4), (None, 8), (None, 16), (None, 32), (None, 64), (INSTRUCTION, 8)]
 
 
 def score(instruction: str | None, shots: int) -> float:

@@ -8,6 +8,7 @@ import pytest
 from stream_rl.config import Config, load_config
 from stream_rl.config.hints import KEYS, RLLM_KEYS
 from stream_rl.config.loading import as_config, dump_config
+from stream_rl.config.sources import sources_of
 from stream_rl.errors import InputError
 from stream_rl.rollout.user_code import load_code
 from stream_rl.run_folder import RunFolder
@@ -91,14 +92,16 @@ def test_bad_classes_are_refused_at_start_up(make_config, overrides, message):
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
 def test_examples_load_from_any_folder(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code = load_code(config := load_config(example, ["data.train=arithmetic"]))
-    if config.agent.is_program:
-        assert code.reward_fn and (callable(code.run) or os.path.isfile(code.command[-1]))
-        return
-    agent = code.new_agent()
-    agent.reset()
-    agent.update_from_env("Hello?", 0.0, False, {})
-    assert agent.chat_completions[-1] == {"role": "user", "content": "Hello?"}
+    needed = {"demonstrations.yaml": ["data.demonstrations=null"], "sources.yaml": []}
+    for config in sources_of(load_config(example, needed.get(example.name, ["data.train=arithmetic"]))).values():
+        code = load_code(config)
+        if config.agent.is_program:
+            assert code.reward_fn and (callable(code.run) or os.path.isfile(code.command[-1]))
+            continue
+        agent = code.new_agent()
+        agent.reset()
+        agent.update_from_env("Hello?", 0.0, False, {})
+        assert agent.chat_completions[-1] == {"role": "user", "content": "Hello?"}
 
 
 def test_the_reference_lists_exactly_the_keys():

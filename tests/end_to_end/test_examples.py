@@ -109,6 +109,21 @@ def test_search_through_hydra(small, tmp_path, data):
     assert all(any(title in episode["steps"][1]["context"] for title in passage) for episode in searched)
 
 
+def test_two_sources_after_the_examples_demonstrations(small, tmp_path):
+    (shown := tmp_path / "shown.jsonl").write_text(python(EXAMPLES / "demonstrations.py", cwd=tmp_path))
+    imitating = [f"data.demonstrations={shown}", "train.demonstration_updates=1", "rollout.max_prompt_length=900"]
+    stream_rl("train", EXAMPLES / "sources.yaml", *small, *imitating, "train.groups_per_update=4")
+    first, second = metrics(tmp_path / "run", "train")
+    assert (first["demonstrations"], first["trained"], second["failed"]) == (4, 4, 0)
+    assert {name: own["tasks"] for name, own in second["sources"].items()} == {"calculator": 1, "needle": 3}
+
+
+def test_frozen_lake(small, tmp_path):
+    parrot = save_parrot(tmp_path / "parrot", ["right", "down"])
+    stream_rl("train", EXAMPLES / "frozen_lake.yaml", *small, f"model.name={parrot}", "rollout.max_response_length=900")
+    assert {episode["reward"] for episode in episodes_of(tmp_path / "run")} == {0, 1}
+
+
 def test_code_agent(small, tmp_path):
     rows = [
         {"prompt": f"def f():  # {n}", "test": "def check(f):\n    assert f()", "entry_point": "f"} for n in range(5)

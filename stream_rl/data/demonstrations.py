@@ -71,7 +71,7 @@ def _turns(value: Any, role: str) -> list[Any]:
 def _message(item: Any, where: str) -> dict[str, Any]:
     if not isinstance(item, Mapping):
         raise TaskError(f"{where} is not an object with 'role' and 'content'")
-    speaker = str(item.get("role") or item.get("from") or "").lower()
+    speaker = str(item.get("role") or item.get("from") or "").strip().lower()
     if speaker not in _ROLES:
         raise TaskError(f"{where} has the role '{speaker[:40]}'. The roles are: {', '.join(_ROLES)}")
     content = item.get("content" if item.get("role") else "value")
@@ -100,7 +100,7 @@ def _call(call: Any, where: str) -> dict[str, Any]:
 
 def _function_in(item: Any, where: str) -> dict[str, Any]:
     function = item.get("function") or item if isinstance(item, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+    if not isinstance(function, dict) or not isinstance(name := function.get("name"), str) or not name:
         raise TaskError(f"{where} has no 'name'")
     return function
 

@@ -96,3 +96,12 @@ def test_a_table_of_prompts_and_completions(tmp_path):
 def test_a_bad_row_is_named_with_its_cause(read, row, message):
     with pytest.raises(InputError, match=f"line 2.*{message}"):
         read(SHAPES["TRL"], row)
+
+
+def test_a_role_may_have_spaces_and_capitals_but_a_call_needs_a_name(tmp_path):
+    file, question = tmp_path / "shown.jsonl", {"role": " User ", "content": "?"}
+    file.write_text(json.dumps({"messages": [question, {"role": "Assistant ", "content": "!"}]}))
+    assert [message["role"] for message in decoded(file)[0].messages] == ["user", "assistant"]
+    file.write_text(json.dumps({"messages": [question, {"role": "assistant", "tool_calls": [{"name": ""}]}]}))
+    with pytest.raises(InputError, match="a call in message 2 has no 'name'"):
+        decoded(file)

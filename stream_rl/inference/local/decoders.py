@@ -161,7 +161,7 @@ class _CachedAttention:
             attend(part, keys.index_select(0, block.keys), values.index_select(0, block.keys), mask, scale)
             for part, block, mask in zip(queries, self._blocks, self._masks[window, sharing], strict=True)
         ]
-        return torch.cat(outputs).unflatten(0, (-1, sharing)).transpose(1, 2).flatten(1, 2)
+        return torch.unflatten(torch.cat(outputs), 0, (-1, sharing)).transpose(1, 2).flatten(1, 2)
 
     def _store(self, new: Tensor) -> Tensor:
         if self._next_pool == len(self._pools):

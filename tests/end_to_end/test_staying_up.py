@@ -202,9 +202,9 @@ async def test_an_episode_that_is_too_large_for_memory_is_set_aside_after_two_de
 async def test_a_learner_that_is_told_to_stop_saves_the_update_that_it_is_in(cluster, monkeypatch):
     began = []
 
-    def slow_update(self, groups, temperature, hyper, number, live, update=Updater.update):
+    def slow_update(self, groups, temperature, hyper, number, *rest, update=Updater.update):
         began.append(number), time.sleep(0.5)
-        return update(self, groups, temperature, hyper, number, live)
+        return update(self, groups, temperature, hyper, number, *rest)
 
     monkeypatch.setattr(Updater, "update", slow_update)
     run = cluster("train.updates=null", "train.checkpoint_every=100")

@@ -48,7 +48,7 @@ async def test_only_the_adapter_is_published_and_the_export_is_merged(make_confi
 
     scored = [await evaluate(run.config, path, tmp_path / path.name) for path in folder.checkpoints.glob("*20")]
     scored.append(await evaluate(run.config, folder.model, tmp_path / "merged"))
-    assert scored[0][1].read_text() == scored[1][1].read_text()
+    assert scored[0][-1].read_text() == scored[1][-1].read_text()
 
 
 async def test_an_engine_that_has_the_base_without_the_adapter_fails_the_probe(make_config, monkeypatch):

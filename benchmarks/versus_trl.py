@@ -6,6 +6,7 @@
 import argparse
 import json
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -120,34 +121,40 @@ def run_ours(workload: Workload, tasks: Path, overrides: list[str]) -> dict[str,
     def has_enough() -> bool:
         return len(folder.read_metrics()) >= warm_up + count and len(sampled()) > count
 
-    command = [sys.executable, "-m", "stream_rl", "train", str(file), *overrides]
+    command, rates = [sys.executable, "-m", "stream_rl", "train", str(file), *overrides], [matmul_rate()]
     with psutil.Popen(command, stdout=sys.stderr, env=os.environ | {"GRADED_AT": str(graded_at)}) as train:
         peak = peak_memory(train, until=has_enough)
         if train.poll() is not None:
             sys.exit("stream-rl failed.")
         train.terminate()
+    rates.append(matmul_rate())
     timed = folder.read_metrics()[warm_up : warm_up + count]
     seconds, sampling = [row["seconds"] for row in timed], sampled()[count] - sampled()[0]
     span = max(sum(seconds), sampling)
     return figures(sum(row["trained_tokens"] for row in timed), seconds, span, peak) | {
         "seconds_of_sampling": round(sampling, 1),
         "seconds_without_a_batch": round(sum(row["idle_seconds"] for row in timed), 1),
-        "share_of_matmul_limit": round(least_seconds(timed) / span, 2),
+        "matmul_gflops_before_and_after": [round(rate / 1e9) for rate in rates],
+        "share_of_matmul_limit": round(operations_in(timed) / statistics.mean(rates) / span, 2),
     }
 
 
-def least_seconds(rows: list[dict[str, Any]]) -> float:
-    """The matrix products alone, at this machine's best rate: one pass to sample each token, and three to train it."""
+def operations_in(rows: list[dict[str, Any]]) -> float:
+    """Those of the matrix products alone: one pass to sample each token, and three to train it."""
     model = load_model(fetch_model(MODEL), "float32")
     head = model.get_output_embeddings().weight.numel()
     body = sum(weight.numel() for weight in model.parameters()) - head
-    operations = sum(8 * (row["computed_tokens"] * body + row["trained_tokens"] * head) for row in rows)
+    return sum(8 * (row["computed_tokens"] * body + row["trained_tokens"] * head) for row in rows)
+
+
+def matmul_rate() -> float:
+    """This machine's best at the moment, in operations a second."""
     square, best = torch.randn(2048, 2048), float("inf")
     for _ in range(10):
         began = time.perf_counter()
         square @ square
         best = min(best, time.perf_counter() - began)
-    return operations / (2 * 2048**3 / best)
+    return 2 * 2048**3 / best
 
 
 def main() -> None:

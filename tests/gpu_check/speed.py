@@ -69,7 +69,7 @@ def measure(device, folder, figures):
     }
     if device == "cuda":
         figures["peak_memory_gb"] = round(torch.cuda.max_memory_allocated() / 1e9, 1)
-    with mock.patch.object(updater, "_split", lambda samples: [[sample] for sample in samples]):
+    with mock.patch.object(updater, "_split", lambda samples, _: [[sample] for sample in samples]):
         update(0)
         figures["tree_against_one_sample_a_row"] = round(update(3)[0] / seconds[-1], 2)
     assert updater.model.is_sparse or device == "cpu", "the block-sparse kernel is off"

@@ -63,8 +63,9 @@ def time_to_85(staleness: int, seed: int) -> dict[str, int | None]:
     with tempfile.TemporaryDirectory() as folder:
         settings = [f"run.dir={folder}", f"run.seed={seed}", f"rollout.max_staleness={staleness}", "data.val=null"]
         command = [sys.executable, "-m", "stream_rl", "train", str(HERE.parent / "examples" / "calculator.yaml")]
+        slower = ["train.updates=24", "train.lr=2e-5", "rollout.max_response_length=96"]
         began, metrics = time.monotonic(), Path(folder, "metrics.jsonl")
-        with subprocess.Popen([*command, *settings, "train.updates=24"], stdout=subprocess.DEVNULL) as train:
+        with subprocess.Popen([*command, *settings, *slower], stdout=subprocess.DEVNULL) as train:
             while train.poll() is None:
                 time.sleep(0.5)
                 for row in map(json.loads, metrics.read_text().split("\n")[:-1] if metrics.exists() else []):

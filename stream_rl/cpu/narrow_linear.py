@@ -12,22 +12,23 @@ import torch
 from torch import Tensor
 from torch.nn import Linear
 
-_FOR_ONEDNN = range(5, 41) if torch.backends.mkldnn.is_available() else range(0)
-_LANES = 8
+_LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 """oneDNN compiles a kernel for each shape, and is fastest on whole vectors. So the rows are padded to a multiple."""
+_FOR_ONEDNN = range(5, 97 if _LANES == 16 else 41) if torch.backends.mkldnn.is_available() else range(0)
 _ATTENTION = ("q_proj", "k_proj", "v_proj")
 _GATED = ("gate_proj", "up_proj")
 """Only elementwise work follows these, so their outputs may stay transposed."""
 
 
 def favour_few_rows(model: torch.nn.Module) -> None:
-    for module in model.modules():
-        if _qualifies(module):
-            _Joined([module])
+    alone = {module for module in model.modules() if _qualifies(module)}
     for module in model.modules():
         for names in (_ATTENTION, _GATED):
-            if all(map(_qualifies, layers := [getattr(module, name, None) for name in names])):
+            if alone.issuperset(layers := [getattr(module, name, None) for name in names]):
                 _Joined(layers, any_layout=names == _GATED)
+                alone.difference_update(layers)
+    for layer in alone:
+        _Joined([layer])
 
 
 def _qualifies(layer: object) -> bool:

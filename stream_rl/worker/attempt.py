@@ -168,11 +168,8 @@ class Attempt:
         return ending, taken, max(0.0, now() - began - dialogue.seconds_sampling)
 
     async def _write(self, *batch: StepsEvent) -> int:
-        self._deadline.stop()  # an outage is not held against the group
-        try:
+        with self._deadline.stopped():  # an outage is not held against the group
             return await self.partition.write(batch)
-        finally:
-            self._deadline.start()
 
 
 def priority(group: Group) -> int:

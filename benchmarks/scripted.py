@@ -133,7 +133,7 @@ class Backend:
     async def restore(self, at_most: int | None) -> int:
         return at_most or 0
 
-    async def update(self, batch: Any, hyper: Any, number: int, threads: int = 0) -> Any:
+    async def update(self, batch: Any, hyper: Any, number: int, first: Any = None) -> Any:
         from stream_rl.update.updater import UpdateResult
 
         steps = [step for group in batch for _, episode in group.graded for step in episode.steps]

@@ -18,6 +18,7 @@ import torch
 from run import peak_memory
 
 from stream_rl.config import load_config
+from stream_rl.cpu import onednn
 from stream_rl.model.hub import fetch_model
 from stream_rl.model.loading import load_model
 from stream_rl.run_folder import RunFolder
@@ -41,6 +42,7 @@ class Workload(NamedTuple):
     """Ours. TRL's take so much longer that two must do."""
     trl: dict[str, Any]
     """Its fastest settings."""
+    dtype: str = "float32"
 
 
 CONTINUOUS_BATCHING = {
@@ -99,7 +101,7 @@ def run_ours(workload: Workload, tasks: Path, overrides: list[str]) -> dict[str,
     settings = {
         "run": {"dir": str(tasks.with_suffix(""))},
         "broker": "embedded",
-        "model": {"name": MODEL},
+        "model": {"name": MODEL, "dtype": workload.dtype},
         "agent": {"class": f"{digits}:PromptAgent"},
         "env": {"class": "stream_rl:SingleTurnEnvironment", "args": {"reward_fn": f"{digits}:digit_share"}},
         "data": {"train": str(tasks)},
@@ -121,13 +123,13 @@ def run_ours(workload: Workload, tasks: Path, overrides: list[str]) -> dict[str,
     def has_enough() -> bool:
         return len(folder.read_metrics()) >= warm_up + count and len(sampled()) > count
 
-    command, rates = [sys.executable, "-m", "stream_rl", "train", str(file), *overrides], [matmul_rate()]
+    command, rates = [sys.executable, "-m", "stream_rl", "train", str(file), *overrides], [matmul_rate(workload.dtype)]
     with psutil.Popen(command, stdout=sys.stderr, env=os.environ | {"GRADED_AT": str(graded_at)}) as train:
         peak = peak_memory(train, until=has_enough)
         if train.poll() is not None:
             sys.exit("stream-rl failed.")
         train.terminate()
-    rates.append(matmul_rate())
+    rates.append(matmul_rate(workload.dtype))
     timed = folder.read_metrics()[warm_up : warm_up + count]
     seconds, sampling = [row["seconds"] for row in timed], sampled()[count] - sampled()[0]
     span = max(sum(seconds), sampling)
@@ -147,12 +149,12 @@ def operations_in(rows: list[dict[str, Any]]) -> float:
     return sum(8 * (row["computed_tokens"] * body + row["trained_tokens"] * head) for row in rows)
 
 
-def matmul_rate() -> float:
-    """This machine's best at the moment, in operations a second."""
-    square, best = torch.randn(2048, 2048), float("inf")
-    for _ in range(10):
+def matmul_rate(dtype: str) -> float:
+    """This machine's best at the moment, by either of torch's libraries, in operations a second."""
+    square, best = torch.randn(2048, 2048, dtype=getattr(torch, dtype)), float("inf")
+    for multiply in [torch.mm, onednn.linear if onednn.IS_AVAILABLE else torch.mm] * 10:
         began = time.perf_counter()
-        square @ square
+        multiply(square, square)
         best = min(best, time.perf_counter() - began)
     return 2 * 2048**3 / best
 
@@ -160,6 +162,7 @@ def matmul_rate() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=DATA)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="Of both trainers.")
     parser.add_argument("--trl-python", default=".venv-trl/bin/python")
     parser.add_argument("--trl-settings", type=json.loads, default={}, help="GRPOConfig arguments to try, as JSON.")
     parser.add_argument("--trl-updates", type=int, default=3, help="The first is left out, unless it is the only one.")
@@ -169,7 +172,8 @@ def main() -> None:
     arguments, ratios = parser.parse_args(), {}
     for name in [arguments.workload] if arguments.workload else WORKLOADS:
         with tempfile.TemporaryDirectory() as folder:
-            tasks, workload, results = write_tasks(name, arguments.data, Path(folder)), WORKLOADS[name], {}
+            tasks, results = write_tasks(name, arguments.data, Path(folder)), {}
+            workload = WORKLOADS[name]._replace(dtype=arguments.dtype)
             if arguments.only != "stream-rl":
                 trl = arguments.trl_python, workload, tasks, arguments.trl_settings, arguments.trl_updates
                 results["trl"] = run_trl(*trl)

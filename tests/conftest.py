@@ -115,3 +115,11 @@ def make_config(config_file):
 @pytest.fixture
 def warnings(caplog):
     return lambda: "\n".join(record.getMessage() for record in caplog.records if record.levelname == "WARNING")
+
+
+@pytest.fixture(params=[False, True], ids=["blas", "onednn"])
+def either_library(request, monkeypatch):
+    """Whichever of them is the faster for float32 products on this processor, test both."""
+    from stream_rl.cpu import onednn
+
+    monkeypatch.setattr(onednn, "IS_FASTER", request.param and onednn.IS_AVAILABLE)

@@ -34,13 +34,12 @@ def main(job: dict[str, Any]) -> None:
             row = {"seconds": ends[-1] - ends[-2], "generating": generating, "tokens": tokens[-1] * share}
             print(json.dumps(row), flush=True)
 
-    settings = dict(job["settings"])
+    settings = {"model_init_kwargs": {"dtype": job["dtype"]}} | job["settings"]
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
             output_dir=folder,
-            model_init_kwargs={"dtype": "float32"},
             use_cpu=True,
-            bf16=False,
+            bf16=job["dtype"] == "bfloat16",
             gradient_checkpointing=False,
             optim="adamw_torch_fused",
             learning_rate=job["lr"],

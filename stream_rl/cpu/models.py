@@ -3,7 +3,7 @@
 from typing import Any
 
 from stream_rl.cpu import tricks_are_on
-from stream_rl.cpu.deferred_gradients import DeferredGradients
+from stream_rl.cpu.learner_linear import LearnerLinears
 from stream_rl.cpu.narrow_linear import favour_few_rows
 
 
@@ -12,11 +12,11 @@ def tune_for_sampling(model: Any) -> None:
         favour_few_rows(model)
 
 
-def tune_for_training(model: Any, *, all_weights_in_float32: bool) -> DeferredGradients | None:
+def tune_for_training(model: Any, *, in_float32: bool, all_weights: bool) -> LearnerLinears | None:
     """For a learner with one rank, on a CPU. The exchanges between ranks expect plain gradients."""
     if not tricks_are_on():
         return None
     # With a tied head, add the few rows that a pass looked up to its gradient, and not a whole matrix of zeros.
     embedding = model.get_input_embeddings()
     embedding.sparse = embedding.weight is model.get_output_embeddings().weight
-    return DeferredGradients(model) if all_weights_in_float32 else None
+    return LearnerLinears(model, defers=all_weights) if in_float32 else None

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn import Linear
 
-_LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+from stream_rl.cpu import onednn
+
+_LANES = 16 if onednn.HAS_AVX512 else 8
 """oneDNN compiles a kernel for each shape, and is fastest on whole vectors. So the rows are padded to a multiple."""
-_FOR_ONEDNN = range(5, 97 if _LANES == 16 else 41) if torch.backends.mkldnn.is_available() else range(0)
+_FOR_ONEDNN = range(5, 97 if onednn.HAS_AVX512 else 41) if onednn.IS_AVAILABLE else range(0)
 _ATTENTION = ("q_proj", "k_proj", "v_proj")
 _GATED = ("gate_proj", "up_proj")
 """Only elementwise work follows these, so their outputs may stay transposed."""
@@ -62,6 +64,7 @@ class _Joined:
 def _product(x: Tensor, weight: Tensor) -> Tensor:
     if (rows := x.shape[0]) in _FOR_ONEDNN:
         padded = torch.constant_pad_nd(x, (0, 0, 0, -rows % _LANES)) if rows % _LANES else x
-        transposed: Tensor = torch.ops.mkldnn._linear_pointwise.default(weight, padded, None, "none", [], "")
-        return transposed.T[:rows]
+        return onednn.linear(weight, padded).T[:rows]
+    if onednn.IS_FASTER and rows:
+        return onednn.linear(x, weight)
     return (weight @ x.T).T if rows < _LANES or torch.get_num_threads() > 1 else x @ weight.T

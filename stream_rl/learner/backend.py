@@ -8,8 +8,6 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
-import torch
-
 from stream_rl.concurrency import CallThread, in_thread, start_thread
 from stream_rl.config import Config
 from stream_rl.cpu.allocator import return_freed_memory
@@ -22,7 +20,7 @@ from stream_rl.model.hub import fetch_model
 from stream_rl.model.loading import load_model
 from stream_rl.retrying import Reminder, retry
 from stream_rl.run_folder import RollbackRequest, RunFolder
-from stream_rl.stream.ledger_events import Probe, Version
+from stream_rl.stream.ledger_events import Probe, Updated, Version
 from stream_rl.update.checkpoints import Checkpoints, Collect
 from stream_rl.update.export import write_model
 from stream_rl.update.hyperparameters import Hyperparameters
@@ -129,9 +127,9 @@ class Backend:
             screen(batch, model.vocabulary, limit, "the learner died twice on such a length, so it takes at most")
 
     async def update(
-        self, batch: Sequence[AssembledGroup], hyper: Hyperparameters, number: int, threads: int = 0
+        self, batch: Sequence[AssembledGroup], hyper: Hyperparameters, number: int, first: Updated | None = None
     ) -> UpdateResult:
-        """An update that is done again takes the `threads` it first had, to give the same bits."""
+        """If the update is being done again, `first` is the ledger's record of it."""
         groups = [[episode for _, episode in assembled.graded] for assembled in batch]
         temperature, longest = batch[0].group.sampling.temperature, _longest_in(batch)
         live = sum(assembled.is_live for assembled in batch)
@@ -140,13 +138,10 @@ class Backend:
         def update() -> UpdateResult:
             if self._writing and self._writing.done():
                 self._finish_writing()
-            self._version, usual = number, torch.get_num_threads()
-            torch.set_num_threads(threads or usual)
-            try:
-                with self._memory.risking(longest), using_own_cores():
-                    return self._updater.update(groups, temperature, hyper, number, live, demonstrations)
-            finally:
-                torch.set_num_threads(usual)
+            self._version = number
+            as_before = self._updater.computing_as(first) if first else contextlib.nullcontext()
+            with as_before, self._memory.risking(longest), using_own_cores():
+                return self._updater.update(groups, temperature, hyper, number, live, demonstrations)
 
         return await self._thread.call(update)
 

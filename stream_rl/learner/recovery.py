@@ -107,7 +107,7 @@ class Recovery:
             logger.info("Redoing update %d from the log", number)
             self._reporter.status = f"redoing update {number}"
             hyper = Hyperparameters.from_ledger(update.hyperparameters, self._config)
-            await self._backend.update(batch, hyper, number, update.threads)
+            await self._backend.update(batch, hyper, number, update)
             if number % self._config.train.checkpoint_every == 0:
                 await self._backend.checkpoint(number)
 

@@ -106,8 +106,8 @@ class Releaser:
         tasks, temperature = sum(not one.is_live for one in update.batch), update.batch[0].group.sampling.temperature
         if live := self._feed.live.account(update.number - 1, outcomes[tasks:], temperature):
             metrics["live"] = figures.live_metrics(update.batch, live, update.number)
-        hyperparameters = update.hyperparameters.for_ledger()
-        await self._record(Updated(version, outcomes[:tasks], hyperparameters, metrics, update.result.threads, live))
+        settings, result = update.hyperparameters.for_ledger(), update.result
+        await self._record(Updated(version, outcomes[:tasks], settings, metrics, result.threads, live, result.onednn))
         self._feed.own_tasks.settled(outcomes[:tasks])
         self._stop_if_hopeless(update)
         await self._feed.admit()

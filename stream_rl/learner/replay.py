@@ -96,7 +96,7 @@ async def _repeat(
         await backend.roll_back(event.to, number)
         return metrics_row(event)
     recorded = Hyperparameters.from_ledger(_changed(event.hyperparameters, config, overridden), config)
-    result = await backend.update(batch, recorded, number, event.threads)
+    result = await backend.update(batch, recorded, number, event)
     row = figures.batch_metrics(batch, figures.outcomes_of(batch, result), number, config.sources)
     return {"kind": "train", "update": number, **result.metrics, **row}
 

@@ -84,6 +84,8 @@ class Updated(Event, frozen=True):
     threads: int = 0
     """How many computed it. On CPU, the same number gives the same bits."""
     live: LiveAccount | None = None
+    onednn: bool = False
+    """Whether oneDNN computed its float32 matrix products. It rounds otherwise than torch's usual library."""
 
 
 class Validated(Event, frozen=True):

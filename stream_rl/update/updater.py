@@ -1,9 +1,10 @@
 """The update: from a batch's episodes to new weights."""
 
+import contextlib
 import functools
 import operator
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from stream_rl.episodes import Episode
 from stream_rl.model.language_model import LanguageModel
 from stream_rl.model.lora import add_adapters
 from stream_rl.model.precision import compute_in_bfloat16
+from stream_rl.stream.ledger_events import Updated
 from stream_rl.update.hyperparameters import Hyperparameters
 from stream_rl.update.objective import is_regularised, policy_loss, row_loss
 from stream_rl.update.packing import Row, pack_row, split_samples
@@ -40,6 +42,7 @@ class UpdateResult:
     changed: bool
     metrics: dict[str, float]
     threads: int = 0
+    onednn: bool = False
 
 
 class Updater:
@@ -59,10 +62,10 @@ class Updater:
         on_gpu, checkpointing = ranks.device.type == "cuda", config.learner.activation_checkpointing
         if on_gpu if checkpointing is None else checkpointing:
             self.model.checkpoint_layers()
-        self._deferred = None
+        self._linears = None
         if ranks.count == 1 and ranks.device.type == "cpu":
-            in_float32 = ranks.dtype == "float32" and not config.model.lora.rank
-            self._deferred = tune_for_training(self.model.model, all_weights_in_float32=in_float32)
+            kind = {"in_float32": ranks.dtype == "float32", "all_weights": not config.model.lora.rank}
+            self._linears = tune_for_training(self.model.model, **kind)
         policy = Policy(self.model, critic=rule.has_critic)
         self._policy = Parallel(policy, ranks, fsdp=config.learner.fsdp)
         if on_gpu:
@@ -142,7 +145,19 @@ class Updater:
         figures = metrics | _means(self._ranks.gather([dict(sums)]), trained_tokens * train.epochs)
         if norms:
             figures |= {"grad_norm": float(np.mean(norms)), "lr": self.optimizer.param_groups[0]["lr"]}
-        return UpdateResult(has_signal, bool(norms), figures, torch.get_num_threads())
+        onednn = self._linears is not None and self._linears.uses_onednn
+        return UpdateResult(has_signal, bool(norms), figures, torch.get_num_threads(), onednn)
+
+    @contextlib.contextmanager
+    def computing_as(self, first: Updated) -> Iterator[None]:
+        """An update that is done again takes the threads and the library that it first had, to give the same bits."""
+        usual = torch.get_num_threads()
+        torch.set_num_threads(first.threads or usual)
+        try:
+            with self._linears.using_onednn(first.onednn) if self._linears else contextlib.nullcontext():
+                yield
+        finally:
+            torch.set_num_threads(usual)
 
     def _credit(
         self,
@@ -224,12 +239,12 @@ class Updater:
                 loss, statistics = row_loss(output, row, rule)
                 # Ranks average their gradients, and the loss wants their sum.
                 self._ranks.accelerator.backward(loss.sum() * self._ranks.count / tokens)
-                if self._deferred:
-                    self._deferred.catch_up()
+                if self._linears:
+                    self._linears.catch_up()
             sums.update({name: float(values.detach().sum()) for name, values in {**statistics, "loss": loss}.items()})
             sums.update(tokens=len(loss), computed_tokens=len(row.tree.tokens))
-        if self._deferred:
-            self._deferred.deliver()
+        if self._linears:
+            self._linears.deliver()
         return sums
 
 

@@ -15,7 +15,8 @@ def threads(request):
     torch.set_num_threads(usual)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 5, 8, 40, 41])
+@pytest.mark.usefixtures("either_library")
+@pytest.mark.parametrize("rows", [0, 1, 5, 8, 40, 41, 96, 97])
 @pytest.mark.parametrize("bias", [False, True])
 @torch.no_grad()
 def test_a_narrow_linear_layer_computes_the_same(rows, bias, threads):

@@ -70,7 +70,7 @@ class Backend:
     async def is_in_store(self, version):
         return version.files is None or int(version.files.folder) in self.disk.files
 
-    async def update(self, batch, hyper, number, threads=0):
+    async def update(self, batch, hyper, number, first=None):
         await asyncio.sleep(0.05)
         signals = [bool(group.graded) and has_signal(group.group.task_id) for group in batch]
         if any(signals):

@@ -90,6 +90,7 @@ def test_memory_grows_linearly_up_to_eight_episodes_of_8k_tokens():
     assert long < (8 * 8192) ** 2 / 4  # a dense mask alone would take a byte a pair
 
 
+@pytest.mark.usefixtures("either_library")
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_weight_gradients_are_exact_whether_deferred_or_not(monkeypatch, threads, checkpointing):
@@ -97,10 +98,11 @@ def test_weight_gradients_are_exact_whether_deferred_or_not(monkeypatch, threads
     assert_matches_reference(random_batch(1), max_tokens=100, activation_checkpointing=checkpointing)
 
 
+@pytest.mark.usefixtures("either_library")
 def test_deferred_weight_gradients_have_the_same_bits_from_either_thread():
     helped, alone = (Experiment(tiny_model(attention_bias=True), 100) for _ in range(2))
     release = threading.Event()
-    busy = alone.updater._deferred._helper.submit(release.wait)
+    busy = alone.updater._linears._helper.submit(release.wait)
     try:
         for experiment in (helped, alone):
             experiment.update(random_batch(4, longest=200))

@@ -1,0 +1,23 @@
+"""Float32 matrix products by oneDNN, which torch ships but leaves to MKL.
+
+On AMD's processors MKL does not use AVX-512, and oneDNN does. The two round differently, so the ledger records which
+of them computed an update.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+IS_AVAILABLE = torch.backends.mkldnn.is_available()
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_IS_AMD = sys.platform == "linux" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+IS_FASTER = IS_AVAILABLE and HAS_AVX512 and _IS_AMD
+"""Whether it wins on large products too, and not only on those of a few rows."""
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`x Wᵀ`, outside autograd. The weight may be a transposed view, and is not copied."""
+    output: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+    return output

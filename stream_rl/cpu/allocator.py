@@ -19,6 +19,8 @@ def keep_freed_memory() -> None:
     if not tricks_are_on():
         return
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's tensors
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # oneDNN's, and torch's in front of it
+        os.environ.setdefault(cache, "96")  # each shape of a product has a kernel of 0.7 MB, and 1,024 are the default
     if _GLIBC is not None:
         for parameter, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
             _GLIBC.mallopt(parameter, value)

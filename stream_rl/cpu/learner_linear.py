@@ -71,12 +71,14 @@ class LearnerLinears:
         return self._defers and torch.get_num_threads() == 1
 
     def _add(self, weight: Tensor, factors: list[Tensor]) -> None:
+        left, right = factors
         if weight not in self._sums:
-            self._sums[weight] = self.product(*factors)
-        elif self.uses_onednn:
-            self._sums[weight].add_(self.product(*factors))
+            self._sums[weight] = self.product(left, right)
+        elif self.uses_onednn:  # it cannot add in place, so a head's gradient is computed in pieces
+            for total, piece in zip(self._sums[weight].split(4096), left.split(4096), strict=True):
+                total.add_(self.product(piece, right))
         else:
-            self._sums[weight].addmm_(factors[0], factors[1].T)
+            self._sums[weight].addmm_(left, right.T)
         factors.clear()
 
     def _forward(self, layer: torch.nn.Linear, x: Tensor) -> Tensor:

@@ -62,9 +62,8 @@ class _Joined:
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
-    if (rows := x.shape[0]) in _FOR_ONEDNN:
+    rows = x.shape[0]
+    if rows in _FOR_ONEDNN or (onednn.IS_FASTER and rows):
         padded = torch.constant_pad_nd(x, (0, 0, 0, -rows % _LANES)) if rows % _LANES else x
-        return onednn.linear(weight, padded).T[:rows]
-    if onednn.IS_FASTER and rows:
-        return onednn.linear(x, weight)
+        return (onednn.linear(weight, padded).T if rows < _FOR_ONEDNN.stop else onednn.linear(padded, weight))[:rows]
     return (weight @ x.T).T if rows < _LANES or torch.get_num_threads() > 1 else x @ weight.T

@@ -19,6 +19,7 @@ from stream_rl.broker.memory import _Writer
 from stream_rl.cli.running import report_stray_error
 from stream_rl.concurrency import Deadline
 from stream_rl.config.deployment import KafkaConfig
+from stream_rl.cpu import onednn
 from stream_rl.errors import InputError, StreamRLError
 from stream_rl.learner.replay import replay
 from stream_rl.run_folder import RunFolder
@@ -182,6 +183,14 @@ async def test_replay_gives_the_final_weights_bit_for_bit_after_a_kill_between_c
     result = await replay(run.config, run.log, [], None)
     final, again = (Path(folder, "model.safetensors") for folder in (RunFolder(run.config).model, result.model_dir))
     assert (result.updates, result.identical) == (12, True) and final.read_bytes() == again.read_bytes()
+
+
+@pytest.mark.parametrize("settings", [[], ["model.lora.rank=2"]], ids=["full", "lora"])
+async def test_replay_multiplies_with_the_library_that_the_run_did(make_config, monkeypatch, either_library, settings):
+    run = Cluster(make_config(*settings))
+    await run.run()
+    monkeypatch.setattr(onednn, "IS_FASTER", not onednn.IS_FASTER)
+    assert (await replay(run.config, run.log, [], None)).identical
 
 
 async def test_replay_takes_other_settings_and_leaves_the_run_as_it_is(make_config, tiny_model, tmp_path):

@@ -45,7 +45,7 @@ def rows(section: type[Section], prefix: str = "", only: str = "") -> Iterator[s
         if key in KEYS:
             unset = default in (None, "", msgspec.NODEFAULT)
             shown = "" if unset else f"`{str(default).lower() if isinstance(default, bool) else default}`"
-            choices = ", ".join(f"`{choice}`" for choice in choices_of(key))
+            choices = ", ".join(choice if " " in choice else f"`{choice}`" for choice in choices_of(key))
             yield f"| `{key}` | {shown} | {meanings[field.name]}{f' The choices are {choices}.' * bool(choices)} |"
         else:
             yield from rows(type(default), f"{key}.")
@@ -57,8 +57,8 @@ def key_tables() -> Iterator[str]:
         if field.name in KEYS:
             yield "\n".join([f"### {field.name}", "", *header, *rows(Config, only=field.name)])
         else:
-            section = type(field.default)
-            yield "\n".join([f"### {field.name}", "", section.__doc__, "", *header, *rows(section, f"{field.name}.")])
+            section, title = type(field.default), f"### {field.name}"
+            yield "\n".join([title, "", inspect.getdoc(section), "", *header, *rows(section, f"{field.name}.")])
 
 
 def hydra_defaults() -> str:

@@ -100,7 +100,9 @@ def refuse_unknown_keys(values: Mapping[str, Any]) -> None:
 def choices_of(key: str) -> list[str]:
     """The values that a key takes, or takes in its list, if they are a fixed few."""
     kinds = [KEYS[key].type, *get_args(KEYS[key].type)] if key in KEYS else []
-    return [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+    words = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+    takes_numbers = any(float in get_args(kind) for kind in kinds)
+    return [*words, "a number"] if words and takes_numbers else words
 
 
 def _unknown_keys(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

@@ -44,7 +44,8 @@ def full_run(device, folder, figures):
 
 
 def lora_run(device, folder, figures):
-    learn(device, folder, figures, lr=5e-3, rank=8)
+    # With two groups an update, an adapter's gradient is so noisy that the reward barely rises in some runs.
+    learn(device, folder, figures, lr=5e-3, rank=8, groups=6)
 
 
 def run_on_vllm(device, folder, figures):
@@ -53,7 +54,7 @@ def run_on_vllm(device, folder, figures):
     learn(device, folder, figures, lr=1e-3, engine="vllm", gpu_memory=0.2 if device == "cuda" else None)
 
 
-def learn(device, folder, figures, lr, rank=0, engine="transformers", **rollout):
+def learn(device, folder, figures, lr, rank=0, groups=2, engine="transformers", **rollout):
     """A learner and a worker in bfloat16. At staleness 0, every version is swapped in, probed and sampled."""
     model = models.tiny_model(hidden_size=128, num_attention_heads=2, num_key_value_heads=1, initializer_range=0.05)
     model.save_pretrained(folder / "model")
@@ -68,14 +69,14 @@ def learn(device, folder, figures, lr, rank=0, engine="transformers", **rollout)
         "env": {"class": f"{ROOT}/tests/support/games.py:LetterGame"},
         "data": {"train": str(folder / "tasks.jsonl")},
         "rollout": {"engine": engine, "group_size": 8, "max_staleness": 0, "max_response_length": 64, **rollout},
-        "train": {"updates": UPDATES, "groups_per_update": 2, "lr": lr, "checkpoint_every": 7},
+        "train": {"updates": UPDATES, "groups_per_update": groups, "lr": lr, "checkpoint_every": 7},
     }
     report = asyncio.run(Cluster(as_config(settings)).run(timeout=240))
     rows = metrics(folder / "run", "train")
     first, last = (statistics.mean(row["reward"] for row in part) for part in (rows[:4], rows[-4:]))
     gap = max(row["logprob_gap"] for row in rows)
     figures.update(reward=[round(first, 2), round(last, 2)], sampler_learner_gap=round(gap, 4), swaps=len(rows) - 1)
-    assert (report.trained, report.max_staleness, report.breaches) == (2 * UPDATES, 0, []), report
+    assert (report.trained, report.max_staleness, report.breaches) == (groups * UPDATES, 0, []), report
     assert last > 1.3 * first, "the reward did not rise"
     assert gap < 0.02, "the sampler and the learner disagree, or a swap was missed"
 

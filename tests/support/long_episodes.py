@@ -1,7 +1,9 @@
 """Prints the peak bytes that an update on one row of 8 episodes adds, for each length given, shortest first."""
 
+import re
 import resource
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -12,7 +14,10 @@ from tests.support.models import tiny_model
 
 
 def peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Linux starts ru_maxrss at the parent's peak, which is higher than ours once pytest has loaded a real model.
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def episode(length, seed):

@@ -42,7 +42,7 @@ def serve(listener: socket.socket) -> None:
 
 
 class Instant:
-    def prepare(self, messages: object) -> bool:
+    def prepare(self, messages: object, tools: object = ()) -> bool:
         return True
 
     async def reply(self) -> Turn:

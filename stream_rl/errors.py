@@ -24,8 +24,9 @@ class TaskError(InputError):
 def describe(error: BaseException) -> str:
     """One bounded line about an error, for a log or an event."""
     text = " ".join(str(error).split())
-    if not isinstance(error, StreamRLError):
-        text = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    name = type(error).__name__
+    if not isinstance(error, StreamRLError) and not text.startswith(f"{name}: "):  # aiokafka's errors name themselves
+        text = f"{name}: {text}" if text else name
     return printable(text[:1000]).encode(errors="replace").decode()
 
 

@@ -1,15 +1,11 @@
-"""What `rollout.max_staleness` buys, on the real model.
+"""What `rollout.max_staleness` buys on the real model: the short workload of versus_trl.py, with a slow grader.
 
-.venv/bin/python benchmarks/staleness.py throughput   the short workload of versus_trl.py with a slow grader
-.venv/bin/python benchmarks/staleness.py learning     the quickstart's time to 85%, at 0, 1 and 8 on three seeds
+.venv/bin/python benchmarks/staleness.py
 """
 
 import asyncio
 import json
-import subprocess
-import sys
 import tempfile
-import time
 from collections import defaultdict
 from pathlib import Path
 from statistics import mean
@@ -58,28 +54,5 @@ def throughput() -> None:
     print(json.dumps({"ratio": round(rates[8] / rates[0], 2)}))
 
 
-def time_to_85(staleness: int, seed: int) -> dict[str, int | None]:
-    """Until a batch is 85% right. Its tasks are new to the model, and validating would change the pace."""
-    with tempfile.TemporaryDirectory() as folder:
-        settings = [f"run.dir={folder}", f"run.seed={seed}", f"rollout.max_staleness={staleness}", "data.val=null"]
-        command = [sys.executable, "-m", "stream_rl", "train", str(HERE.parent / "examples" / "calculator.yaml")]
-        slower = ["train.updates=24", "train.lr=2e-5", "rollout.max_response_length=96"]
-        began, metrics = time.monotonic(), Path(folder, "metrics.jsonl")
-        with subprocess.Popen([*command, *settings, *slower], stdout=subprocess.DEVNULL) as train:
-            while train.poll() is None:
-                time.sleep(0.5)
-                for row in map(json.loads, metrics.read_text().split("\n")[:-1] if metrics.exists() else []):
-                    if (row["pass_rate"] or 0) >= 0.85:
-                        train.terminate()
-                        return {"update": row["update"], "seconds": round(time.monotonic() - began)}
-    return {"update": None, "seconds": None}
-
-
-def learning() -> None:
-    for seed in range(3):
-        for staleness in map(int, sys.argv[2:] or (0, 1, 8)):
-            print(json.dumps({"staleness": staleness, "seed": seed, **time_to_85(staleness, seed)}), flush=True)
-
-
 if __name__ == "__main__":
-    {"throughput": throughput, "learning": learning}[sys.argv[1]]()
+    throughput()

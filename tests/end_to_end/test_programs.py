@@ -62,7 +62,8 @@ def assert_trained_on_the_tools_result(run):
 def test_an_example_program_trains(example, small, tmp_path):
     if "node_agent.yaml" in example and not shutil.which("node"):
         missing("node is not installed")
-    stream_rl("train", EXAMPLES / example[0], *example[1:], *small)
+    gentle = "train.lr=2e-5"  # the second batch is one version old, so its gap grows with the learning rate
+    stream_rl("train", EXAMPLES / example[0], *example[1:], *small, gentle)
     assert_trained_on_the_tools_result(tmp_path / "run")
     if "node_agent.yaml" in example:
         figures = json.loads(stream_rl("eval", tmp_path / "run", "--json").stdout)

@@ -199,8 +199,12 @@ async def run_beside(main: Coroutine[Any, Any, T], *helpers: Coroutine[Any, Any,
 async def run_all(coroutines: Collection[Coroutine[Any, Any, T]]) -> list[T]:
     """Like `asyncio.gather`, but the first error cancels the rest."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    together = asyncio.gather(*tasks)
+    together.add_done_callback(asyncio.Future.exception)  # nobody else reads it after a cancellation
     try:
-        return await asyncio.gather(*tasks)
+        # Awaiting it directly would cancel the tasks twice, and the second time would cut their clean-up short.
+        await asyncio.wait([together])
+        return together.result()
     finally:
         await cancel_all(tasks)
 

@@ -11,7 +11,6 @@ from collections.abc import Awaitable
 from typing import Any, NoReturn
 
 import faust
-from faust.contrib.asgi import faust_app_running
 
 from stream_rl.broker.kafka import KafkaLog
 from stream_rl.broker.log import MAX_RECORD_BYTES, Message, Record, TopicSpec
@@ -30,6 +29,7 @@ from stream_rl.stream.topics import Topics, ensure_topics, segment_settings
 from stream_rl.telemetry.server import serving
 
 _INTERVAL = 1.0
+_STOP_DEADLINE = 10.0
 _MAX_UNWRITTEN = 5000
 _RECENT_STATS, _TRIM_EVERY = 10_000, 600
 logger = logging.getLogger(__name__)
@@ -116,8 +116,15 @@ class Monitor:
             raise StreamRLError(f"The monitor stopped: {describe(error)}") from error
 
     async def _run_app(self) -> None:
-        async with faust_app_running(self._app, stop_timeout=10):
+        """Faust's own context manager would not stop an app that is still starting or recovering its table."""
+        self._app.finalize()
+        try:
+            await self._app.start()
             await run_all([self._raise_failure(), self._raise_crash(), self._acknowledge()])
+        finally:
+            # Nothing acknowledges any more, so Faust would wait for ever. The next monitor reads those records again.
+            self._app.conf.stream_wait_empty = False
+            await asyncio.wait_for(self._app.stop(), _STOP_DEADLINE)
 
     async def _raise_failure(self) -> NoReturn:
         raise await self._failures.get()

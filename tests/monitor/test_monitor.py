@@ -175,3 +175,25 @@ async def test_its_table_stays_bounded_and_old_figures_stay_right(broker, config
             monitor.terminate()
             await asyncio.to_thread(monitor.wait, 60)
     assert f"Recovered the tallies of {2 * (KEPT_ROUNDS + 1)} groups" in output.read_text()
+
+
+@pytest.mark.slow
+async def test_it_stops_when_told_to_as_it_starts_and_in_mid_stream(broker, config_file, make_config, tmp_path):
+    config, output = make_config(f"broker={broker}"), tmp_path / "monitor.log"
+    log, topics = KafkaLog(broker, config.kafka), Topics(config.run.name)
+    await ensure_topics(log, config)
+    events = [event for n in range(10_000) for event in made.episode(Try(0, 0, 0), f"b0-{n}")]
+
+    async def has_joined():
+        return await offsets.members(topics.monitor_group) > 0
+
+    async def is_tallying():
+        return any((await offsets.ends(topics.monitor_changelog)).values())
+
+    async with log.writer() as writer, log.offsets() as offsets:
+        await writer.write([Message(topics.steps, STEPS.encode(event), event.group.encode()) for event in events])
+        for moment in (has_joined, is_tallying):
+            with started("monitor", config_file, f"broker={broker}", output=output) as monitor:
+                await until(moment)
+                monitor.terminate()
+                assert await asyncio.to_thread(monitor.wait, 60) == 143, output.read_text()

@@ -13,11 +13,12 @@ from typing import Any, NoReturn
 import faust
 
 from stream_rl.broker.kafka import KafkaLog
-from stream_rl.broker.log import MAX_RECORD_BYTES, Message, Record, TopicSpec
+from stream_rl.broker.log import Message, Record, TopicSpec
 from stream_rl.broker.offsets import Offsets
 from stream_rl.concurrency import run_all
 from stream_rl.config import Config
 from stream_rl.errors import InputError, StreamRLError, describe
+from stream_rl.monitor.faust_app import new_app
 from stream_rl.monitor.horizon import Horizon
 from stream_rl.monitor.metrics import MonitorMetrics
 from stream_rl.monitor.tallies import TALLIES, GroupTally, Totals
@@ -47,7 +48,7 @@ async def run_monitor(config: Config, log: KafkaLog) -> None:
         threading.excepthook = _report_thread_error
         with tempfile.TemporaryDirectory() as folder:  # Faust wants one, though its table is in memory
             await Monitor(
-                config, log, _new_app(config, await log.connection.client_options(), partitions, folder), metrics
+                config, log, new_app(config, await log.connection.client_options(), partitions, folder), metrics
             ).run()
 
 
@@ -55,35 +56,6 @@ def _report_thread_error(failure: threading.ExceptHookArgs) -> None:
     """Faust's consumer has a thread, which ends with a cancellation if the broker is gone when it is stopped."""
     if failure.exc_value is not None and not isinstance(failure.exc_value, asyncio.CancelledError):
         logger.error("A thread failed: %s", describe(failure.exc_value))
-
-
-def _new_app(config: Config, options: dict[str, Any], partitions: int, folder: str) -> faust.App:
-    return faust.App(
-        Topics(config.run.name).monitor_group,
-        broker=[f"kafka://{server}" for server in options["bootstrap_servers"]],
-        broker_credentials=_credentials(options),
-        datadir=folder,
-        web_enabled=False,
-        topic_allow_declare=False,
-        topic_disable_leader=True,
-        topic_partitions=partitions,
-        table_standby_replicas=0,
-        broker_commit_interval=_INTERVAL,
-        consumer_max_fetch_size=MAX_RECORD_BYTES,
-        producer_linger=0.05,
-        # The totals need every partition. Under one fixed id, a new monitor takes them all from the old one at once.
-        consumer_group_instance_id="monitor",
-    )
-
-
-def _credentials(options: dict[str, Any]) -> Any:
-    tls = options.get("ssl_context")
-    if "sasl_mechanism" not in options:
-        return tls and faust.SSLCredentials(tls)
-    if provider := options.get("sasl_oauth_token_provider"):
-        return faust.auth.OAuthCredentials(oauth_cb=provider, ssl_context=tls)
-    login = {"username": options["sasl_plain_username"], "password": options["sasl_plain_password"]}
-    return faust.SASLCredentials(**login, mechanism=options["sasl_mechanism"], ssl_context=tls)
 
 
 class Monitor:
@@ -135,6 +107,9 @@ class Monitor:
         raise self._app.crash_reason or StreamRLError("Faust stopped.")
 
     async def _on_recover(self) -> None:
+        # Next, Faust resumes `steps`, seeks, empties its queues and resumes the flow. A record that reached a queue
+        # before that would be lost, so the flow stands still until then.
+        self._app.consumer.stop_flow()
         self._totals, self._changed = Totals(map(TALLIES.decode, self._table.values())), True
         self._horizon = Horizon()
         for tally_key, tally in [(key, TALLIES.decode(value)) for key, value in self._table.items()]:

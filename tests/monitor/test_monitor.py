@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import sys
 
 import msgspec
 import pytest
@@ -125,6 +126,32 @@ async def test_on_kafka_it_recovers_its_table_after_a_kill_in_mid_stream(broker,
             assert await asyncio.to_thread(monitor.wait, 60) == 143
     assert "Recovered the tallies of 400 groups" in output.read_text() and "Traceback" not in output.read_text()
     assert len(expected) > 100
+
+
+@pytest.mark.slow
+async def test_no_record_is_lost_between_recovery_and_tallying(broker, config_file, make_config, tmp_path):
+    """The first monitor commits offsets for two partitions. The second finds a backlog on all four."""
+    config, rng, output = make_config(f"broker={broker}"), random.Random(0), tmp_path / "monitor.log"
+    log, topics = KafkaLog(broker, config.kafka), Topics(config.run.name)
+    await ensure_topics(log, config)
+
+    async def has_caught_up():
+        await asyncio.sleep(0.2)
+        assert monitor.poll() is None, output.read_text()
+        ends = {partition: end for partition, end in (await offsets.ends(topics.steps)).items() if end}
+        committed = await offsets.committed(topics.monitor_group, topics.steps)
+        return ends.items() <= committed.items() and await published_stats(log, topics) == expected
+
+    async with log.writer() as writer, log.offsets() as offsets:
+        for numbers, module in ((range(2), "stream_rl"), (range(2, 14), "tests.support.slow_monitor")):
+            for number in numbers:
+                group, events = random_group(rng, number)
+                steps = [Message(topics.steps, STEPS.encode(event), None, number % 4) for event in events]
+                await writer.write([Message(topics.ready, READY.encode(group)), *steps])
+            expected, command = await recount_log(log, topics), [sys.executable, "-m", module]
+            with started("monitor", config_file, f"broker={broker}", output=output, command=command) as monitor:
+                await until(has_caught_up)
+    assert "Recovered the tallies of 2 groups" in output.read_text()
 
 
 @pytest.mark.slow

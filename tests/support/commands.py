@@ -25,9 +25,9 @@ def stream_rl(*arguments, status=0, timeout=400, **options):
 
 
 @contextlib.contextmanager
-def started(*arguments, output):
+def started(*arguments, output, command=COMMAND):
     with output.open("w") as file:
-        process = subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=file, stderr=subprocess.STDOUT)
+        process = subprocess.Popen([*command, *map(str, arguments)], stdout=file, stderr=subprocess.STDOUT)
     try:
         yield process
     finally:

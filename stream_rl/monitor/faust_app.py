@@ -1,5 +1,6 @@
 """How Faust is set up for the monitor: its settings, its login and its consumer."""
 
+import logging
 from typing import Any
 
 import faust
@@ -13,6 +14,8 @@ _COMMIT_INTERVAL = 1.0
 
 
 class _Consumer(driver.Consumer):  # type: ignore[misc]
+    logger = logging.getLogger("faust.consumer")  # or its lines would count as ours
+
     async def _getmany(self, active_partitions: set[Any] | None, timeout: float) -> Any:
         """Give the fetching thread its own copy of the partitions.
 

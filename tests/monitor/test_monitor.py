@@ -151,7 +151,7 @@ async def test_no_record_is_lost_between_recovery_and_tallying(broker, config_fi
             expected, command = await recount_log(log, topics), [sys.executable, "-m", module]
             with started("monitor", config_file, f"broker={broker}", output=output, command=command) as monitor:
                 await until(has_caught_up)
-    assert "Recovered the tallies of 2 groups" in output.read_text()
+    assert output.read_text().splitlines()[0].endswith("Recovered the tallies of 2 groups")
 
 
 @pytest.mark.slow

@@ -45,6 +45,7 @@ class RunFolder:
         self.status = self.path / "status.txt"
         self.logs = self.path / "logs"
         self.kafka = self.path / "kafka"
+        self.index = self.path / "index"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.weights = config.weights.store or str(self.path / "weights")

@@ -20,13 +20,16 @@ class ServeConfig(Section, frozen=True):
     max_queue: Count = 512
     """How many replies a gateway works on or holds at once. A call beyond that gets the status 429."""
     episodes_per_update: Annotated[int, Meta(ge=1, le=4096)] = 32
-    """The most live episodes in a batch. With fewer, it waits until none has come for `train.batch_timeout`."""
+    """The most episodes with feedback in a batch. With fewer, it waits until none came for `train.batch_timeout`."""
     reward_window: Annotated[float, Meta(gt=0, le=366 * 86400)] = 600.0
-    """How many seconds after its last call an episode settles. A later reward no longer counts."""
-    unrated: Literal["skip"] | Annotated[float, Meta(ge=-LARGEST_REWARD, le=LARGEST_REWARD)] = "skip"
-    """The reward of an episode that settles without one. With `skip`, such an episode is not trained on."""
-    max_age: Count = 32
-    """How many versions old a live episode may be when its turn comes. An older one is recorded as expired."""
+    """How many seconds after its last call an episode ends. It is trained from then on, and silence counts as such."""
+    unrated: Literal["auto", "skip"] | Annotated[float, Meta(ge=-LARGEST_REWARD, le=LARGEST_REWARD)] = "auto"
+    """The reward of an episode that ends without feedback. With `skip` it is not trained on, and with `auto` only to
+    [balance bad ratings](serving.md#silence)."""
+    max_age: Count | None = None
+    """How many versions old an episode may be when its feedback has its turn. By default any age teaches."""
     max_drop: Fraction = 0.05
     """How far below the best held-out pass@1 a version may score and still be [promoted](serving.md#the-gate), beyond
     the scores' sampling error."""
+    feedback_days: Annotated[float, Meta(gt=0, le=3660)] = 30.0
+    """For how many days after its target feedback counts."""

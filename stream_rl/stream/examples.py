@@ -30,10 +30,17 @@ class LivePointer(msgspec.Struct, frozen=True, array_like=True, tag="live"):
     """An episode in `live`, with what was decided about it when it was taken."""
 
     offsets: list[int]
+    """Its replies from the first on, as far as the last one that the example is about."""
     sampling: Sampling
-    reward: float
+    """It stands in for that of a reply which does not say its own."""
+    reward: float | None
+    """The sum of its ratings, or else `serve.unrated`. It is null if neither gave it a number."""
     feedback: list[int] | None
-    """The offsets in `rewards` that its reward is the sum of. It is null if there were some and they are not known."""
+    """The offsets in `rewards` that the example was made of. It is null if there were some and they are not known."""
+    advantages: list[float] | None = None
+    """What that feedback gave each reply, from -1 to 1. Without them, the algorithm's rule compares `reward`."""
+    is_corrected: bool = False
+    """Whether the one piece of `feedback` is a correction that takes the place of the last reply."""
 
     @property
     def is_rated(self) -> bool:
@@ -51,7 +58,18 @@ class LoggedEpisode(Episode, frozen=True):
     role: str = ""
     """Only episodes of one role are compared with each other."""
     replies: Sequence[Replied] = ()
-    """The records of the gateways that served it."""
+    """The records of the gateways that served it, one for each step."""
+
+    @property
+    def temperatures(self) -> list[float]:
+        """The one that each step was drawn with."""
+        own = [reply.sampling or self.sampling for reply in self.replies] or [self.sampling] * len(self.steps)
+        return [sampling.temperature for sampling in own]
+
+    @property
+    def advantages(self) -> list[float] | None:
+        """Each step's, if feedback has given them."""
+        return self.pointer.advantages if isinstance(self.pointer, LivePointer) else None
 
 
 class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -89,7 +107,7 @@ class Example:
     group: Group | None = None
     """The record that admitted it, if workers wrote its steps."""
     may_be_stale: bool = False
-    """Whether its tokens may be older than `rollout.max_staleness`. `algorithm.max_drift` then guards them."""
+    """Whether its tokens may be older than `rollout.max_staleness`."""
     is_cut_short: bool = False
     """Whether its deadline came before all its episodes had ended."""
     set_aside_count: int = 0

@@ -201,7 +201,7 @@ class Ledger(RunState):
         results = Counter[str](outcome.result for outcome in groups)
         reasons = Counter(outcome.reason for outcome in groups if outcome.result == "failed")
         if update.traffic:
-            self.traffic.count(update.traffic, (one.result for one in update.examples if one.source == "traffic"))
+            self.traffic.count(update.traffic, update.examples)
         # Only groups count as failures of the run, or a client could stop it with calls that cannot be trained on.
         all_failed = bool(reasons) and reasons.total() == len(update.examples)
         has_trained = any(outcome.result == "trained" for outcome in update.examples)

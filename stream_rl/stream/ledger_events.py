@@ -7,7 +7,7 @@ from msgspec import field
 
 from stream_rl.stream.events import Codec, Event, EventOfSchema3
 from stream_rl.stream.examples import Outcome
-from stream_rl.stream.traffic_state import TrafficProgress, TrafficState
+from stream_rl.stream.traffic_state import FeedbackState, TrafficProgress, TrafficState
 
 SNAPSHOT_KEY = b"snapshot"
 """Only a snapshot's record has a key, so it can be found without decoding the others."""
@@ -110,7 +110,7 @@ Answer = RolledBack | Refused
 
 
 class Skipped(EventOfSchema3, frozen=True):
-    """Live episodes have settled, and none of them is for an update."""
+    """The learner has read on in the traffic, or passed feedback over, while it made no update."""
 
     traffic: TrafficProgress
 
@@ -223,6 +223,7 @@ class RunSnapshot(EventOfSchema3, frozen=True):
     dead_letters: DeadLettersState
     ledger_from: int
     """`state` covers the ledger up to this offset."""
+    feedback: FeedbackState
 
     @property
     def version(self) -> int:

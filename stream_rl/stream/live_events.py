@@ -1,21 +1,20 @@
-"""What the `live` and `rewards` topics hold. docs/stream.md describes the formats."""
+"""What the `live` topic holds, and the key that a gateway gives its records. docs/stream.md describes the formats."""
 
-from typing import Annotated
+import re
+from typing import NamedTuple
 
 import msgspec
-from msgspec import Meta
 
-from stream_rl.config.serving import LARGEST_REWARD
+from stream_rl.broker.log import Record
 from stream_rl.episodes import Sampling, TokenStep
 from stream_rl.stream.events import Codec, Event
-from stream_rl.stream.framing import unframed
 
 LONGEST_ID = 256
-MAX_REWARD_BYTES = 2**16
 MOST_STEPS = 1000
 """A live episode with more replies than this fails. Its id is probably shared by many conversations."""
 
-_Id = Annotated[str, Meta(min_length=1, max_length=LONGEST_ID)] | int
+_STAMP = re.compile(rb"gateway ([0-9a-f]{16}) ([0-9]{1,18}) ([0-9]{1,15})")
+_CHOICE = re.compile(r"(chatcmpl-[^:]+):([0-9]{1,4})")
 
 
 class Replied(Event, frozen=True):
@@ -33,33 +32,49 @@ class Replied(Event, frozen=True):
     """From the request's arrival until the reply was complete."""
     sampling: Sampling | None = None
     """How it was drawn. Without it, the run's own settings are assumed."""
+    choice: int = 0
+    """Which of its call's choices it is."""
+    opening: int = 0
+    """How many tokens at the end of its prompt are the forced beginning of the reply."""
+    user: str = ""
+    """The call's `user`, `safety_identifier` or `metadata.user_id`."""
 
 
 class Tick(Event, frozen=True):
-    """It carries the broker's time, so that episodes settle while no call comes."""
-
-    episode: str = ""
-    """An episode that must stay open, because a call of it is still being answered."""
-
-
-class Reward(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One UTF-8 JSON object of at most 65536 bytes. Other fields are ignored."""
-
-    target: Annotated[_Id, Meta(description="A reply's id, or an episode's X-Episode-Id.")]
-    reward: Annotated[float, Meta(ge=-LARGEST_REWARD, le=LARGEST_REWARD, description="An episode's rewards add up.")]
-    id: Annotated[_Id | None, Meta(description="It replaces the episode's earlier reward with this id.")] = None
-    source: Annotated[_Id | None, Meta(description="Who gave it. It is only kept in the log.")] = None
+    """It carries the broker's time, so that episodes end while no call comes."""
 
 
 LIVE: Codec[Replied | Tick] = Codec(Replied | Tick)
-_REWARDS = msgspec.json.Decoder(Reward)
 
 
-def decode_reward(raw: bytes | None) -> Reward:
-    """Raise ValueError with the cause."""
-    if len(raw := raw or b"") > MAX_REWARD_BYTES:
-        raise ValueError(f"the reward has {len(raw):,} bytes, and the limit is {MAX_REWARD_BYTES:,}")
-    try:
-        return _REWARDS.decode(unframed(raw).decode("utf-8-sig"))
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise ValueError(f'it is not a reward such as {{"target": "an id", "reward": 1.0}} ({error})') from None
+class Stamp(NamedTuple):
+    """The key of a reply or of feedback that a gateway wrote. The record's value stays as it was sent.
+
+    A gateway numbers what it has promised to log on a topic, from 0 on. So a number that is missing is a lost record,
+    and one that comes again is a copy.
+    """
+
+    series: str
+    """16 hexadecimal digits, new for each gateway process. Its records on each topic are numbered apart."""
+    number: int
+    delay: float = 0.0
+    """How many seconds the record waited in the spool."""
+
+    def as_key(self) -> bytes:
+        return f"gateway {self.series} {self.number} {round(max(0.0, self.delay) * 1000)}".encode()
+
+    @classmethod
+    def of(cls, record: Record) -> "Stamp | None":
+        match = _STAMP.fullmatch(record.key) if record.key else None
+        return cls(match[1].decode(), int(match[2]), int(match[3]) / 1000) if match else None
+
+
+def event_time(record: Record) -> float:
+    """When it happened, by the broker's clock. The delay is a difference, so a gateway's own clock may be wrong."""
+    return record.time - stamp.delay if (stamp := Stamp.of(record)) else record.time
+
+
+def split_target(target: str | int) -> tuple[str, int | None]:
+    """The id that a target of feedback names, and the choice if it names one."""
+    match = _CHOICE.fullmatch(target := str(target))
+    return (match[1], int(match[2])) if match else (target, None)

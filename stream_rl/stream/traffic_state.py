@@ -1,71 +1,151 @@
-"""How far the ledger has come through live traffic.
+"""What the ledger says about live traffic and its feedback.
 
-Episodes settle in the order of their last steps, and are accounted for in that order. So one offset tells which of them
-have an outcome, however many those are.
+A piece of feedback is named by its offset in `rewards`. It has its outcome once an update's example points to it, or a
+progress passes it over for a reason. All other feedback that the learner has read is waiting.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import msgspec
 from msgspec import field
 
-RESULTS = ("trained", "no_signal", "unrated", "expired", "abandoned", "failed")
-_ROLLBACKS = 100
+from stream_rl.stream.examples import LivePointer, Outcome, Result
+
+Reason = Literal["replaced", "unmatched", "too_late", "too_old", "abandoned", "trimmed", "too_long", "closed"]
+"""Why feedback was passed over:
+
+    replaced   other feedback has its target, source and id, or it is a copy
+    unmatched  its target did not come within `serve.feedback_days`, or before it was trimmed
+    too_late   it came more than `serve.feedback_days` after its target
+    too_old    its episode was more than `serve.max_age` versions old at its turn
+    abandoned  a version that sampled its episode has been rolled back
+    trimmed    it or its episode was deleted from the log before its turn
+    too_long   its episode has too many replies, or too much feedback
+    closed     its episode had an outcome, with this feedback, before the ledger named feedback (see `closed_until`)
+"""
+EPISODE_RESULTS = ("trained", "no_signal", "expired", "abandoned", "failed")
+FEEDBACK_OUTCOMES: Mapping[str, str] = {
+    **{"trained": "used", "replaced": "replaced", "unmatched": "unmatched"},
+    **dict.fromkeys(("no_signal", "failed", "too_long"), "no_signal"),
+    **dict.fromkeys(("too_late", "too_old", "abandoned", "trimmed"), "expired"),
+}
+"""For each result of an example and each reason but `closed`, the outcome that users are shown."""
+RECENT_RATINGS = 256
+_SOURCES = 64
+_HISTORY = 100
+_BEST_FIRST: tuple[Result, ...] = ("trained", "no_signal", "failed")
 
 
-class JoinStart(msgspec.Struct, frozen=True):
-    """Where a join must begin to read, in order to find every episode that has no outcome yet."""
-
-    live: int = 0
-    rewards: int = 0
-    overlong: tuple[str, ...] = ()
-    """The open episodes that have too many steps. Reading from here may not show that."""
-
-
-class TrafficProgress(msgspec.Struct, frozen=True):
-    """It accounts for all episodes whose last step lies between the previous one's `until` and its own."""
+class TrafficProgress(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the learner has read and decided since the progress before it, apart from an update's examples."""
 
     until: int
-    start: JoinStart
+    """`live` has been read up to this offset."""
     window: float
-    skipped: dict[str, int]
-    """How many episodes no update took, by their result. The others are among the update's examples."""
-    rated: int
-    """How many of all its episodes had a reward."""
+    """The `serve.reward_window` of the replies since the last progress."""
+    episodes: int
+    """How many began among those replies."""
+    rated: int = 0
+    """For how many episodes the first feedback has had its turn."""
+    skipped: dict[str, int] = {}
+    """How many of those no update took, by their result."""
+    feedback_until: int = 0
+    """`rewards` has been read up to this offset."""
+    passed: dict[Reason, list[int]] = {}
+    waiting: int = 0
+    """How much feedback before `feedback_until` has no outcome after this event."""
+    unmatched: int = 0
+    """How much of that has been found to lack a target so far."""
+    silence_from: int = 0
+    """An episode without feedback may still be taken if its last reply lies at or after this offset."""
+    ratings: dict[str, list[float]] = {}
+    """The newest ratings that the update took, by a digest of their source."""
+    closes: bool = False
+    """Whether the episodes whose last reply lies before `until` are closed."""
 
-    def results(self, taken: Iterable[str]) -> dict[str, int]:
-        """The counts of all its episodes, given the results of those that were taken."""
-        counts = Counter(taken)
-        return {name: self.skipped.get(name, 0) + counts[name] for name in RESULTS}
+
+class FeedbackState(msgspec.Struct, frozen=True):
+    """A snapshot's part for feedback."""
+
+    until: int = 0
+    waiting: bytes = b""
+    """The offsets before `until` that have no outcome: their differences as little-endian uint64, under zlib."""
+    live_from: int = 0
+    rewards_from: int = 0
+    """These two are the first offsets that open episodes need, or the updates since the snapshot before."""
 
 
 class TrafficState(msgspec.Struct):
     """All that a run's progress through its traffic comes to."""
 
     until: int = 0
-    start: JoinStart = JoinStart()
+    feedback_until: int = 0
+    silence_from: int = 0
+    closed_until: int = 0
+    """An episode whose last reply lies before this offset had its outcome with all the feedback that came before it
+    ended, and the ledger does not say which that was."""
     windows: list[tuple[int, float]] = []
-    """The steps before each of these offsets were joined under that `serve.reward_window`."""
-    results: dict[str, int] = field(default_factory=lambda: dict.fromkeys(RESULTS, 0))
+    """The replies before each of these offsets were read under that `serve.reward_window`."""
+    episodes: int = 0
     rated: int = 0
+    results: dict[str, int] = field(default_factory=lambda: dict.fromkeys(EPISODE_RESULTS, 0))
+    """An episode counts again whenever later feedback has an update take it again."""
+    feedback: dict[str, int] = {}
+    """How much has an outcome, by its example's result or the reason that it was passed over for."""
+    waiting: int = 0
+    unmatched: int = 0
+    ratings: dict[str, list[float]] = {}
+    """The baselines: the last ratings of each of the last sources."""
     abandoned: list[tuple[int, int]] = []
     """For each of the last rollbacks, the version that it went back to and the one that it made."""
 
-    def count(self, progress: TrafficProgress, taken: Iterable[str] = ()) -> None:
-        self.until, self.start, self.rated = progress.until, progress.start, self.rated + progress.rated
-        self.results = {name: self.results[name] + count for name, count in progress.results(taken).items()}
-        earlier = [(until, window) for until, window in self.windows if until > progress.start.live]
-        if earlier and earlier[-1][1] == progress.window:
-            earlier.pop()
-        self.windows = [*earlier, (progress.until, progress.window)]
+    def count(self, progress: TrafficProgress, taken: Sequence[Outcome] = ()) -> None:
+        self.until, self.feedback_until = progress.until, progress.feedback_until
+        self.waiting, self.unmatched, self.silence_from = progress.waiting, progress.unmatched, progress.silence_from
+        self.closed_until = progress.until if progress.closes else self.closed_until
+        self.episodes, self.rated = self.episodes + progress.episodes, self.rated + progress.rated
+        episodes, feedback = results_in(taken)
+        results = Counter(progress.skipped) + Counter(episodes.values())
+        self.results = {name: self.results[name] + results[name] for name in EPISODE_RESULTS}
+        passed = Counter[str]({reason: len(offsets) for reason, offsets in progress.passed.items()})
+        self.feedback = dict(Counter(self.feedback) + passed + Counter(feedback.values()))
+        self.ratings = with_ratings(self.ratings, progress.ratings)
+        earlier = self.windows[:-1] if self.windows and self.windows[-1][1] == progress.window else self.windows
+        self.windows = [*earlier, (progress.until, progress.window)][-_HISTORY:]
+
+    def window_at(self, offset: int, newest: float) -> float:
+        """A changed `serve.reward_window` must not move the bounds of earlier episodes."""
+        return next((window for until, window in self.windows if offset < until), newest)
 
     def roll_back(self, to: int, number: int) -> None:
-        self.abandoned = [*self.abandoned, (to, number)][-_ROLLBACKS:]
+        self.abandoned = [*self.abandoned, (to, number)][-_HISTORY:]
 
     def is_abandoned(self, version: int) -> bool:
         return any(to < version < number for to, number in self.abandoned)
 
     @property
     def rated_share(self) -> float | None:
-        return self.rated / total if (total := sum(self.results.values())) else None
+        return min(1.0, self.rated / self.episodes) if self.episodes else None
+
+
+def results_in(outcomes: Sequence[Outcome]) -> tuple[dict[int, Result], dict[int, Result]]:
+    """The result of each live episode, by its first offset, and of each piece of feedback.
+
+    Either may be in several of an update's examples, and then has the best of their results.
+    """
+    episodes, feedback = dict[int, Result](), dict[int, Result]()
+    for outcome in sorted(outcomes, key=lambda one: -_BEST_FIRST.index(one.result)):
+        for pointer in (*outcome.episodes, *outcome.left_out):
+            if isinstance(pointer, LivePointer):
+                episodes[pointer.offsets[0]] = outcome.result
+                feedback.update(dict.fromkeys(pointer.feedback or (), outcome.result))
+    return episodes, feedback
+
+
+def with_ratings(before: Mapping[str, list[float]], newer: Mapping[str, list[float]]) -> dict[str, list[float]]:
+    """The sources stay in the order in which they last rated, and those that did so longest ago are forgotten."""
+    quiet = [(source, ratings) for source, ratings in before.items() if source not in newer]
+    busy = [(source, [*before.get(source, ()), *ratings][-RECENT_RATINGS:]) for source, ratings in newer.items()]
+    return dict([*quiet, *busy][-_SOURCES:])

@@ -40,7 +40,7 @@ def _updated(old: Fields) -> Fields:
     examples += [_live_outcome(one, live) for one in live.get("taken", ())] if live else []
     # Its loss was one mean over all tokens, whatever their objective, and a redo must give the same bits.
     hyperparameters = old["hyperparameters"] | {"one_denominator": True}
-    return old | {"examples": examples, "traffic": live, "hyperparameters": hyperparameters}
+    return old | {"examples": examples, "traffic": live and _progress(live), "hyperparameters": hyperparameters}
 
 
 def _group_outcome(old: Fields, metrics: Fields) -> Fields:
@@ -69,7 +69,19 @@ def _live_outcome(old: Fields, account: Fields) -> Fields:
 
 
 def _skipped(old: Fields) -> Fields:
-    return old if "traffic" in old else old | {"traffic": old["live"]}
+    return old if "traffic" in old else old | {"traffic": _progress(old["live"])}
+
+
+def _progress(old: Fields) -> Fields:
+    """It gave an outcome to every episode that had ended, and no feedback counted for them afterwards."""
+    episodes = sum(old["skipped"].values()) + len(old.get("taken", ()))
+    return old | {"episodes": episodes, "silence_from": old["until"], "closes": True}
+
+
+def _traffic_state(old: Fields) -> Fields:
+    until, results = old["until"], dict(old["results"])
+    counts = {"episodes": results.pop("unrated") + sum(results.values()), "results": results}
+    return old | counts | {"silence_from": until, "closed_until": until}
 
 
 def _snapshot(old: Fields) -> Fields:
@@ -81,8 +93,10 @@ def _snapshot(old: Fields) -> Fields:
     # Demonstrations filled every update from the first on, and their file was not named.
     a_batch = int(state["figures"].get("demonstrations", 0))
     demonstrations = {"": a_batch * state["latest"]["number"]} if a_batch else {}
+    start = state["live"]["start"] if "live" in state else {}
     return old | {
-        "state": state | ({"traffic": state["live"]} if "live" in state else {}),
+        "state": state | ({"traffic": _traffic_state(state["live"])} if "live" in state else {}),
+        "feedback": {"live_from": start.get("live", 0), "rewards_from": start.get("rewards", 0)},
         "tasks": feed | {"data_sets": data_sets, "demonstrations": demonstrations},
         "dead_letters": {
             "count": feed["dead_letters"],

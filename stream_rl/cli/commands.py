@@ -229,19 +229,20 @@ def topics(config_path: ConfigPath, overrides: Overrides = None, json: Json = Fa
 
 @app.command()
 def audit(run_path: RunPath, overrides: Overrides = None, json: Json = False) -> None:
-    """Account for every task from the log. Exit 1 on a broken promise."""
+    """Account for every task and all feedback from the log. Exit 1 on a broken promise."""
     with command():
         config = load_config(run_path, overrides or ())
-        report = with_log(visit_run(config), lambda log: auditing.audit(log, Topics(config.run.name)))
+        report = with_log(visit_run(config), lambda log: auditing.audit(log, Topics(config.run.name), config.serve))
     if json:
         print_json(report)
     else:
         for name, value in msgspec.structs.asdict(report).items():
             if isinstance(value, int):
                 print(f"{name:<14}{value:>8}")
-        if report.live.episodes or report.live.rewards:
-            for name, value in msgspec.structs.asdict(report.live).items():
-                print(f"live {name:<18}{value:>8}")
+        if report.live.episodes or report.feedback.records:
+            for part, counts in (("live", report.live), ("feedback", report.feedback)):
+                for name, value in msgspec.structs.asdict(counts).items():
+                    print(f"{f'{part} {name}':<23}{value:>8}")
         for label, reasons in (("failed", report.failure_reasons), ("dead letter", report.dead_letter_reasons)):
             for reason, count in reasons.items():
                 print(f"{count} × {label}: {printable(reason)}")

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 import msgspec
 
 from stream_rl.broker.log import Log, read_all
-from stream_rl.inspection.live_audit import LiveAudit, LiveAuditor
+from stream_rl.config.serving import ServeConfig
+from stream_rl.inspection.live_audit import FeedbackAudit, LiveAudit, LiveAuditor
 from stream_rl.runtime.errors import InputError, StreamRLError
 from stream_rl.stream.events import DEAD_LETTERS, READY, STEPS, EpisodeEnded, Position, StepTaken, Try, read_events
 from stream_rl.stream.examples import Outcome, StepsPointer
@@ -50,6 +51,7 @@ class Audit(msgspec.Struct):
     checked_from: int = 0
     """The version that the checks begin at. It is above 0 only if older records have been deleted."""
     live: LiveAudit = msgspec.field(default_factory=LiveAudit)
+    feedback: FeedbackAudit = msgspec.field(default_factory=FeedbackAudit)
     breaches: list[str] = []
     failure_reasons: dict[str, int] = {}
     dead_letter_reasons: dict[str, int] = {}
@@ -62,11 +64,14 @@ class _Task:
     is_awaited: bool = False
 
 
-async def audit(log: Log, topics: Topics) -> Audit:
-    """The topics are read from effect to cause, so a run that goes on meanwhile shows no false breach."""
+async def audit(log: Log, topics: Topics, serve: ServeConfig | None = None) -> Audit:
+    """The topics are read from effect to cause, so a run that goes on meanwhile shows no false breach.
+
+    The ledger does not say whether episodes without feedback are all to be trained. `serve` does.
+    """
     for skipped in range(_TRIES):  # a running learner may delete what is being read, and a later start is then safer
         start = await _whole_snapshot(log, topics, 2**skipped - 1)
-        auditor = _Auditor(log, topics, start)
+        auditor = _Auditor(log, topics, start, serve or ServeConfig())
         await auditor.run()
         if _is_whole(start, await _oldest(log, topics), topics):
             return auditor.report
@@ -100,14 +105,14 @@ async def _whole_snapshot(log: Log, topics: Topics, skip: int) -> RunSnapshot | 
 
 
 class _Auditor:
-    def __init__(self, log: Log, topics: Topics, start: RunSnapshot | None) -> None:
+    def __init__(self, log: Log, topics: Topics, start: RunSnapshot | None, serve: ServeConfig) -> None:
         self._log = log
         self._topics = topics
         self._start = start
         self._before, self._tasks = (start.state, start.tasks) if start else (RunState(), TasksState())
         version = start.version if start else 0
         self.report = Audit(version=version, checked_from=version, rollbacks=self._before.rollbacks)
-        self._live = LiveAuditor(log, topics, self._before, self.report.breaches)
+        self._live = LiveAuditor(start, serve, self.report.breaches)
         self._updates: list[Updated] = []
         self._withdrawn: dict[str, int] = {}
         """The groups that a rollback withdrew, each with the version that it made."""
@@ -118,7 +123,7 @@ class _Auditor:
         await self._read_ledger()
         await self._account_for_tasks()
         await self._check_steps()
-        self.report.live = await self._live.finish()
+        self.report.live, self.report.feedback = await self._live.finish(self._log, self._topics)
         letters = read_events(self._log, self._topics.dead_letters, DEAD_LETTERS, skip_deleted=True)
         counted = self._start.dead_letters if self._start else DeadLettersState()
         reasons = [

@@ -50,7 +50,7 @@ class Cluster:
             await writer.write([Message(self.topics.tasks, json.dumps(task).encode()) for task in tasks])
 
     async def audit(self):
-        return await audit(self.log, self.topics)
+        return await audit(self.log, self.topics, self.config.serve)
 
     async def ledger(self):
         await ensure_topics(self.log, self.config)

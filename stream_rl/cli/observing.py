@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import sys
+import time
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Annotated
@@ -35,6 +36,7 @@ from stream_rl.runtime.concurrency import run_beside
 from stream_rl.runtime.errors import InputError
 from stream_rl.runtime.escaping import printable
 from stream_rl.runtime.storage import write_atomically
+from stream_rl.runtime.times import parse_period
 from stream_rl.stream.connection import visit_run
 from stream_rl.stream.topics import Topics
 from stream_rl.stream.upgrade import has_topic
@@ -89,6 +91,10 @@ def inspect(
     live: Annotated[
         bool | None, typer.Option("--live/--tasks", help="Only gateways' episodes, or none of them.")
     ] = None,
+    source: Annotated[str | None, typer.Option(help="Tasks of this source, or episodes with its feedback.")] = None,
+    user: Annotated[str | None, typer.Option(help="Live episodes of this user.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help="From then on, as in 2026-03-01T14:30.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="Before then, as in 2h for two hours ago.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="The newest so many: 10, or all with --json.")] = None,
     follow: Annotated[bool, typer.Option("--follow", help="Go on with episodes as they end.")] = False,
     dead_letters: Annotated[bool, typer.Option("--dead-letters", help="List dead letters instead.")] = False,
@@ -100,11 +106,16 @@ def inspect(
     """Show episodes as conversations, or list and republish dead letters."""
     with command():
         config = load_config(run_path, overrides or ())
-        wanted = Filter(task, min_reward, max_reward, version, end_reason, validation, live)
+        period = parse_period(since, until, time.time())
+        wanted = Filter(task, min_reward, max_reward, version, end_reason, validation, live, source, user, *period)
         if (dead_letters or republish) and (wanted != Filter() or update or follow or (republish and limit)):
             raise InputError("The filters and --follow are for episodes, and --republish takes its whole file.")
         if update and follow:
             raise InputError("An update takes no further episodes, so there is nothing for --follow to show.")
+        if update and period != (None, None):
+            raise InputError("--update picks one update's episodes, so it does not go with --since or --until.")
+        if user is not None and (live is False or validation):
+            raise InputError("Only live episodes have a user, so --user does not go with --tasks or --validation.")
         limit = limit or (None if json else _DEFAULT_LIMIT)
         if republish:
             run(_republish(config, republish, json))
@@ -159,13 +170,18 @@ async def _list_episodes(
         turns, served = TurnReader.from_config(config), []
         tasks = await readers.enter_async_context(EpisodeReader.open(log, topics))
         if wanted.live is not False and await has_topic(log, topics.live):
-            served.append(await readers.enter_async_context(LiveReader.open(log, topics, config.serve.reward_window)))
-        for episodes in [taken_by(log, topics, update)] if update else [tasks.past(), *(one.past() for one in served)]:
+            served.append(await readers.enter_async_context(LiveReader.open(log, topics, config.serve)))
+        if update:
+            taken = taken_by(log, topics, update, turns)
+            past: list[AsyncIterator[FoundEpisode]] = [(served[0].described(f) if served else f async for f in taken)]
+        else:
+            past = [tasks.past(), *(one.past(wanted) for one in served)]
+        for episodes in past:
             await pick(episodes, newest.add if limit else show)
         for found in newest.in_order():
             show(found)
         if follow:
-            await run_beside(pick(tasks.as_they_end(), show), *(pick(one.as_they_grow(), show) for one in served))
+            await run_beside(pick(tasks.as_they_end(), show), *(pick(one.as_they_grow(wanted), show) for one in served))
         elif not as_json:
             _show(Text(f"{len(newest.in_order())} of {newest.seen} matching episodes. * marks what the policy wrote."))
 

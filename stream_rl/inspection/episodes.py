@@ -12,10 +12,12 @@ import msgspec
 from stream_rl.batching.assembler import AssembledGroup
 from stream_rl.batching.fetch import fetch
 from stream_rl.broker.log import Log, Reader, Record
+from stream_rl.config.sources import source_named_by
 from stream_rl.data.demonstrations import ExactTokens
 from stream_rl.episodes import EndReason
 from stream_rl.inspection.turns import Turn, TurnReader
 from stream_rl.runtime.errors import InputError
+from stream_rl.runtime.times import as_iso
 from stream_rl.stream.events import READY, STEPS
 from stream_rl.stream.examples import Example, LivePointer, LoggedEpisode
 from stream_rl.stream.ledger import Ledger
@@ -45,18 +47,40 @@ class Conversation(msgspec.Struct, frozen=True):
 
 
 class LiveConversation(Conversation, frozen=True, kw_only=True):
-    """Its `reward` is None while it has got none."""
+    """Its `reward` is the sum of its ratings, and None while it has got none."""
 
     target: str
-    """What a reward for it names."""
+    """What feedback for it names."""
     replies: list[str]
     settled: bool
+    time: str | None
+    user: str | None
+    outcome: str | None
+    updates: list[int]
+    feedback: list[dict[str, Any]]
+
+
+class LiveFacts(msgspec.Struct, frozen=True):
+    """What the log says about a live episode beside its tokens."""
+
+    user: str | None = None
+    settled: bool = True
+    """Whether it has ended."""
+    outcome: str | None = None
+    updates: list[int] = []
+    """Those that took it."""
+    feedback: list[dict[str, Any]] = []
+    """Each record as it was sent, with its `outcome` and `time`."""
+    rejected: set[tuple[str, int]] = set()
+    """The reply's id and the choice, wherever feedback ranks another choice of that call higher."""
 
 
 class FoundEpisode(NamedTuple):
     example: Example
     episode: LoggedEpisode
-    settled: bool = True
+    time: float | None = None
+    """When a live episode began, or another ended."""
+    live: LiveFacts = LiveFacts()
 
     @property
     def number(self) -> int:
@@ -72,8 +96,16 @@ class FoundEpisode(NamedTuple):
     @property
     def reward(self) -> float | None:
         pointer = self.episode.pointer
-        has_one = pointer.is_rated if isinstance(pointer, LivePointer) else self.example.objective == "reinforce"
-        return self.episode.ending.reward if has_one else None
+        if self.example.objective != "reinforce":
+            return None
+        if isinstance(pointer, LivePointer):
+            return pointer.reward if pointer.is_rated else None
+        return self.episode.ending.reward
+
+    @property
+    def is_corrected(self) -> bool:
+        """Whether a correction stands in the place of its last reply."""
+        return isinstance(self.episode.pointer, LivePointer) and self.episode.pointer.is_corrected
 
     @property
     def is_validation(self) -> bool:
@@ -92,6 +124,9 @@ class FoundEpisode(NamedTuple):
 
     def conversation(self, reader: TurnReader, *, as_demonstration: bool = True) -> Conversation:
         example, steps, ending = self.example, self.episode.steps, self.episode.ending
+        live, turns = self.live, reader.turns(steps)
+        if self.is_corrected and turns:
+            turns[-1] = msgspec.structs.replace(turns[-1], sampled=False, correction=True)
         shown = Conversation(
             task_id=example.id,
             task=self.task,
@@ -103,15 +138,30 @@ class FoundEpisode(NamedTuple):
             correct=ending.correct,
             end_reason=ending.reason,
             error=ending.error if steps or example.group else example.problem,
-            turns=reader.turns(steps),
-            **(reader.demonstration(steps) if as_demonstration else {}),
+            turns=turns,
+            **(reader.demonstration(steps, self._to_imitate()) if as_demonstration else {}),
         )
         if example.group:
             return shown
         replies = list(dict.fromkeys(one.reply for one in self.episode.replies))
         return LiveConversation(
-            **msgspec.structs.asdict(shown), target=example.id, replies=replies, settled=self.settled
+            **msgspec.structs.asdict(shown),
+            target=example.id,
+            replies=replies,
+            settled=live.settled,
+            time=None if self.time is None else as_iso(self.time),
+            user=live.user,
+            outcome=live.outcome,
+            updates=live.updates,
+            feedback=live.feedback,
         )
+
+    def _to_imitate(self) -> list[int]:
+        """The steps that belong in a demonstration. A correction speaks for no reply but its own."""
+        steps, replies = range(len(self.episode.steps)), self.episode.replies
+        if self.is_corrected:
+            return list(steps[-1:])
+        return [at for at in steps if not replies or (replies[at].reply, replies[at].choice) not in self.live.rejected]
 
 
 @dataclass(frozen=True)
@@ -125,6 +175,10 @@ class Filter:
     end_reason: EndReason | None = None
     validation: bool | None = None
     live: bool | None = None
+    source: str | None = None
+    user: str | None = None
+    since: float | None = None
+    until: float | None = None
 
     def admits(self, found: FoundEpisode) -> bool:
         ending, names = found.episode.ending, (found.example.id, *(one.reply for one in found.episode.replies))
@@ -137,7 +191,17 @@ class Filter:
             and self.end_reason in (None, ending.reason)
             and self.validation in (None, found.is_validation)
             and self.live in (None, found.example.group is None)
+            and (found.time is None or self.admits_time(found.time))
+            and self.admits_facts(found.live, found.task if self.source is not None else None)
         )
+
+    def admits_time(self, time: float) -> bool:
+        return (self.since is None or time >= self.since) and (self.until is None or time < self.until)
+
+    def admits_facts(self, live: LiveFacts, task: dict[str, Any] | None = None) -> bool:
+        sources = [source_named_by(task)] if task else [one.get("source") for one in live.feedback]
+        is_of_source = self.source is None or any(one is not None and str(one) == self.source for one in sources)
+        return is_of_source and self.user in (None, live.user)
 
 
 def _holds(value: Any, text: Any) -> bool:
@@ -151,24 +215,24 @@ class Newest:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._heap: list[tuple[tuple[int, bool, int, int], FoundEpisode]] = []
+        self._heap: list[tuple[tuple[int, bool, int, int], int, FoundEpisode]] = []
         self.seen = 0
 
     def add(self, found: FoundEpisode) -> None:
         self.seen += 1
         push = heapq.heappush if len(self._heap) < self._limit else heapq.heappushpop
-        push(self._heap, (found.order, found))
+        push(self._heap, (found.order, self.seen, found))  # an update may have one episode in several examples
 
     def in_order(self) -> list[FoundEpisode]:
-        return [found for _, found in sorted(self._heap)]
+        return [found for _, _, found in sorted(self._heap)]
 
 
-async def taken_by(log: Log, topics: Topics, update: int) -> AsyncIterator[FoundEpisode]:
+async def taken_by(log: Log, topics: Topics, update: int, reader: TurnReader) -> AsyncIterator[FoundEpisode]:
     """The episodes that the update which made this version used."""
     latest = (await Ledger.read(log, topics, history=False)).latest
     if latest is None or update > latest.number:
         raise InputError(f"There is no update {update}. The run is at version {latest.number if latest else 0}.")
-    async for _, examples in fetch(log, topics, range(update, update + 1)):
+    async for _, examples in fetch(log, topics, range(update, update + 1), reader.correction_tokens):
         for example in examples:
             for episode in example.episodes:
                 yield FoundEpisode(example, episode)
@@ -209,19 +273,20 @@ class EpisodeReader:
                 await follower.poll(0)
 
     async def _assemble(self, records: list[Record]) -> list[FoundEpisode]:
-        events = [event for _, event in STEPS.decode_all(self._topics.steps, records)]
-        if any(event.group not in self._known for event in events):  # a group is admitted before any of its steps
+        events = list(STEPS.decode_all(self._topics.steps, records))
+        if any(event.group not in self._known for _, event in events):  # a group is admitted before any of its steps
             async for admitted in self._ready.drain():
                 for _, group in READY.decode_all(self._topics.ready, admitted):
                     self._known.add(group.id)
                     self._open[group.id] = AssembledGroup(group)
         ended = []
-        for event in events:
+        for record, event in events:
             if (assembled := self._open.get(event.group)) is not None:
                 before = len(assembled.episodes)
                 assembled.add(event)
                 if len(assembled.episodes) > before:
-                    ended.append(FoundEpisode(assembled.example(), next(reversed(assembled.episodes.values()))))
+                    episode = next(reversed(assembled.episodes.values()))
+                    ended.append(FoundEpisode(assembled.example(), episode, record.time))
                 if assembled.complete:
                     del self._open[event.group]
         return ended

@@ -1,6 +1,7 @@
 """Statuses, conversations and dead letters as terminal text. What a task or a model wrote is never markup."""
 
 import json
+from typing import Any
 
 from rich.text import Text
 
@@ -49,7 +50,10 @@ def conversation_text(episode: Conversation) -> Text:
     for turn in episode.turns:
         if turn.rewrites_history:
             text.append("  (the history was rewritten here)\n", "dim")
-        _add(text, turn.role + "*" * turn.sampled, turn.content, "cyan" if turn.sampled else "")
+        label = "correction" if turn.correction else turn.role + "*" * turn.sampled
+        _add(text, label, turn.content, "cyan" if turn.sampled else "")
+    for record in episode.feedback if isinstance(episode, LiveConversation) else ():
+        _add_feedback(text, record)
     if episode.error:
         _add(text, "error", episode.error, "red")
     return text
@@ -95,8 +99,25 @@ def _task_heading(episode: Conversation) -> Text:
 
 def _live_heading(episode: LiveConversation) -> Text:
     reward = "no reward" if episode.reward is None else f"reward {episode.reward:.4g}"
-    figures = f"  version {episode.version}  {reward}  {'settled' if episode.settled else 'open'}\n"
-    return Text.assemble((f"live episode {one_line(episode.target)}", "bold"), figures)
+    figures = f"  version {episode.version}  {reward}  {'settled' if episode.settled else 'open'}"
+    if episode.settled and episode.outcome:
+        figures += "  waiting" if episode.outcome == "open" else f"  {episode.outcome}"
+    if episode.updates:
+        figures += f"  update{'s' * (len(episode.updates) > 1)} {', '.join(map(str, episode.updates))}"
+    text = Text.assemble((f"live episode {one_line(episode.target)}", "bold"), f"{figures}\n")
+    if episode.time:
+        _add(text, "began", episode.time + (f"  user {one_line(episode.user)}" if episode.user else ""), "dim")
+    return text
+
+
+def _add_feedback(text: Text, record: dict[str, Any]) -> None:
+    """What a user wrote is quoted or has lines of its own, so it cannot pass for an outcome."""
+    fields = ("target", "reward", "better_than", "source")
+    said = [f"{name} {json.dumps(record[name], ensure_ascii=False)}" for name in fields if record.get(name) is not None]
+    _add(text, "feedback", "  ".join(filter(None, [record["time"], record["outcome"], *said])), "yellow")
+    if correction := record.get("correction"):
+        whole = correction if isinstance(correction, str) else json.dumps(correction, ensure_ascii=False)
+        _add(text, "should be", whole, "yellow")
 
 
 def _add(text: Text, label: str, content: str, style: str) -> None:

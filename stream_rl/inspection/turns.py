@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 
 from stream_rl.config import Config
 from stream_rl.config.run_folder import RunFolder
-from stream_rl.episodes import TOKEN, TokenStep, pack, tokens_of
+from stream_rl.episodes import TOKEN, TokenStep, common_prefix, pack, tokens_of
 from stream_rl.model.adapters import is_adapter
 from stream_rl.model.hub import fetch_model
 from stream_rl.runtime.errors import InputError, describe
@@ -41,6 +41,8 @@ class Turn(msgspec.Struct, frozen=True, omit_defaults=True):
     """Whether the policy wrote it. A worked example in the prompt has the same role."""
     rewrites_history: bool = False
     """Whether the agent or its template dropped earlier tokens before it, or went back to an earlier branch."""
+    correction: bool = False
+    """Whether feedback gave it, in the place of the policy's reply."""
 
 
 class TurnReader:
@@ -92,9 +94,12 @@ class TurnReader:
             turns += new
         return turns
 
-    def demonstration(self, steps: Sequence[TokenStep]) -> dict[str, Any]:
-        """The keys that make a line of `inspect --json` a demonstration."""
-        return self._writer.row(steps)
+    def demonstration(self, steps: Sequence[TokenStep], kept: Sequence[int]) -> dict[str, Any]:
+        """The keys that make a line of `inspect --json` a demonstration of the steps at these indexes."""
+        return self._writer.row(steps if len(kept) == len(steps) else _only(steps, set(kept)))
+
+    def correction_tokens(self, *arguments: Any) -> Any:
+        return self._writer.correction_tokens(*arguments)
 
     @cached_property
     def _writer(self) -> "DemonstrationWriter":
@@ -130,3 +135,14 @@ class TurnReader:
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
+
+
+def _only(steps: Sequence[TokenStep], kept: set[int]) -> list[TokenStep]:
+    """Each of the kept steps has the same prompt as before, and goes on from the kept one before it."""
+    found, before = list[TokenStep](), np.zeros(0, TOKEN)
+    for index, (step, tokens) in enumerate(zip(steps, tokens_of(steps), strict=True)):
+        if index in kept:
+            keep = common_prefix(before, prompt := tokens[: len(tokens) - step.sampled])
+            found.append(replace(step, keep=keep, context=prompt[keep:].tobytes(), parent=None))
+            before = tokens
+    return found

@@ -1,92 +1,155 @@
-"""Holds the settled episodes until an update takes them, and decides which are skipped. It does no I/O.
+"""Decides which feedback has its turn in the next update, and which is passed over and why.
 
-Episodes leave in the order in which they settled, so the ledger's progress goes on where it stood. Of those that are
-skipped it keeps only counts.
+The newest goes first, and brings along all other feedback that waits for its episode. What does not fit keeps waiting,
+so a learner that is behind trains on fresh episodes and loses nothing. No piece is looked at before its turn is near,
+so the work for a batch does not grow with the backlog.
 """
 
-from collections import Counter, deque
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from stream_rl.batching.join import JoinedEpisode
+from stream_rl.batching.index import key_of
+from stream_rl.batching.matching import LiveEpisode, Matcher, Named, Piece, standing_among
+from stream_rl.batching.waiting import Waiting
 from stream_rl.config.serving import ServeConfig
-from stream_rl.stream.traffic_state import JoinStart, TrafficProgress, TrafficState
+from stream_rl.stream.live_events import MOST_STEPS, split_target
+from stream_rl.stream.traffic_state import Reason, TrafficState
 
-_OFFSETS_AN_UPDATE = 400_000
-"""An update's record names each step and each reward, and must fit into one Kafka record."""
-_MOST_REWARDS = 100_000
-"""An episode with more fails, for the same reason."""
+DAY = 86400.0
+OFFSETS_AN_UPDATE = 200_000
+"""An update's record names each reply and each piece of feedback, and must fit into one Kafka record."""
+_MOST_PIECES = 10_000
+"""An episode with more feedback fails, for the same reason."""
+_LOOKS_AT_ONCE = 20_000
+_EPISODE_RESULTS: dict[Reason, str] = {"too_old": "expired", "abandoned": "abandoned", "too_long": "failed"}
+
+
+class Match(NamedTuple):
+    piece: Piece
+    target: Named
+    other: Named | None
+    """What the target is better than."""
+
+
+class Turn(NamedTuple):
+    """The feedback that an update takes for one episode."""
+
+    episode: LiveEpisode
+    matches: list[Match]
+    is_first: bool
+    """Whether no feedback for this episode had its turn before."""
 
 
 @dataclass
-class Span:
-    """Episodes that settled one after another."""
+class Decisions:
+    """What has been decided since the last progress."""
 
-    taken: list[JoinedEpisode] = field(default_factory=list)
+    passed: dict[Reason, list[int]] = field(default_factory=dict)
     skipped: Counter[str] = field(default_factory=Counter)
     rated: int = 0
-    until: int = 0
-    start: JoinStart = JoinStart()
 
-    def extend(self, later: "Span") -> None:
-        self.taken += later.taken
-        self.skipped.update(later.skipped)
-        self.rated, self.until, self.start = self.rated + later.rated, later.until, later.start
-
-    def progress(self, window: float) -> TrafficProgress:
-        return TrafficProgress(self.until, self.start, window, dict(self.skipped), self.rated)
+    @property
+    def room(self) -> int:
+        """How much more feedback one progress can pass over."""
+        return max(0, OFFSETS_AN_UPDATE - sum(map(len, self.passed.values())))
 
 
 class Backlog:
-    def __init__(self, config: ServeConfig, state: TrafficState, version: int) -> None:
+    def __init__(self, config: ServeConfig, state: TrafficState, matcher: Matcher, waiting: Waiting) -> None:
         self._config = config
         self._state = state
-        self._version = version
-        """The version that the next update starts from."""
-        self._queue: deque[Span] = deque()
-        """Each holds one episode that may be trained on, or else only skipped ones."""
-        self.waiting = 0
-        """How many episodes may be trained on."""
+        self._matcher = matcher
+        self._waiting = waiting
+        self.decisions = Decisions()
+        self.has_more_to_look_at = False
+        """Whether the last look was cut short, because so much was unusable."""
 
-    def add(self, episode: JoinedEpisode) -> None:
-        self._append(Span([episode], rated=int(bool(episode.rewards)), until=episode.last + 1, start=episode.start))
-
-    def reach(self, version: int) -> None:
-        """The next update starts from this version, so some episodes may have expired."""
-        if version > self._version:
-            spans, self._queue, self.waiting, self._version = self._queue, deque(), 0, version
-            for span in spans:
-                self._append(span)
-
-    def take(self) -> Span | None:
-        """The oldest episodes for one update, with the skipped ones before and right after them."""
-        taken, offsets = Span(), 0
-        while self._queue:
-            is_full = len(taken.taken) >= self._config.episodes_per_update or offsets >= _OFFSETS_AN_UPDATE
-            if is_full and self._queue[0].taken:
+    def next_turns(self, version: int, clock: float) -> list[Turn]:
+        """Those of the update from this version. They keep waiting, and what it finds unusable does not."""
+        turns, seen, offsets = list[Turn](), set[int](), 0
+        most_looks, self.has_more_to_look_at = min(_LOOKS_AT_ONCE, self.decisions.room), False
+        for looks, (offset, piece) in enumerate(self._waiting.newest_due()):
+            if len(turns) >= self._config.episodes_per_update or offsets >= OFFSETS_AN_UPDATE:
                 break
-            offsets += sum(len(episode.steps) + len(episode.rewards) for episode in self._queue[0].taken)
-            taken.extend(self._queue.popleft())
-        self.waiting -= len(taken.taken)
-        return taken if taken.until else None
+            if looks >= most_looks:
+                self.has_more_to_look_at = True
+                break
+            if piece is None:
+                self.pass_over([offset], "trimmed")
+                continue
+            target = None if offset in seen else self._find(piece, piece.feedback.target, clock)
+            if target and (turn := self._turn_of(piece, target.episode, version, clock, seen)):
+                turns.append(turn)
+                offsets += sum(map(_offsets_for, turn.matches))
+        return turns
 
-    def take_skipped(self) -> Span | None:
-        """Those that no waiting episode comes before."""
-        return self._queue.popleft() if self._queue and not self._queue[0].taken else None
+    def pass_over(self, offsets: list[int], reason: Reason) -> None:
+        if offsets:
+            self._waiting.take(offsets)
+            self.decisions.passed.setdefault(reason, []).extend(offsets)
 
-    def _append(self, span: Span) -> None:
-        if span.taken and (result := self._why_skipped(span.taken[0])):
-            span.taken, span.skipped = [], Counter([result])
-        if not span.taken and self._queue and not self._queue[-1].taken:
-            self._queue[-1].extend(span)
-        else:
-            self._queue.append(span)
-            self.waiting += len(span.taken)
-
-    def _why_skipped(self, episode: JoinedEpisode) -> str:
-        if episode.is_overlong or len(episode.rewards) > _MOST_REWARDS:
-            return "failed"
-        if not episode.rewards and self._config.unrated == "skip":
-            return "unrated"
-        if self._state.is_abandoned(episode.version) or self._state.is_abandoned(episode.newest_version):
+    def why_unusable(self, episode: LiveEpisode, version: int) -> Reason | None:
+        versions, max_age = {reply.version for reply in episode.replies}, self._config.max_age
+        if len(episode.replies) > MOST_STEPS:
+            return "too_long"
+        if any(map(self._state.is_abandoned, versions)):
             return "abandoned"
-        return "expired" if self._version - episode.version > self._config.max_age else ""
+        return "too_old" if max_age is not None and version - min(versions) > max_age else None
+
+    def _find(self, piece: Piece, target: str | int, clock: float) -> Named | None:
+        """It is None if the piece must wait, either for this target or for the end of its episode."""
+        if (named := self._matcher.find(target, piece.time)) is None:
+            self._waiting.put_aside(piece.offset, key_of(split_target(target)[0]))
+        elif named.episode.ends_at > clock and len(named.episode.replies) <= MOST_STEPS:
+            self._waiting.put_off(piece.offset, named.episode.ends_at)
+            return None
+        return named
+
+    def _turn_of(self, due: Piece, episode: LiveEpisode, version: int, clock: float, seen: set[int]) -> Turn | None:
+        """`seen` gains the episode's feedback, so that the caller does not come to this episode again."""
+        is_overlong = len(episode.replies) > MOST_STEPS
+        found = [(due, True)] if is_overlong else self._waiting.naming(episode.keys, _MOST_PIECES + 1)
+        own = [(one, named) for one, _ in found if (named := episode.named_by(one.feedback.target, one.time))]
+        waiting = {piece.offset for piece, waits in found if waits}.intersection(piece.offset for piece, _ in own)
+        if is_overlong or len(own) > _MOST_PIECES or due.offset not in waiting:
+            self.pass_over(sorted((waiting | {due.offset}) - seen), "too_long")
+            seen |= waiting
+            return None
+        seen |= waiting
+        standing, matches, reasons = standing_among(own), list[Match](), set[Reason]()
+        for piece, replies in (pair for pair in own if pair[0].offset in waiting):
+            worse = piece.feedback.better_than
+            if piece.offset not in standing:
+                self.pass_over([piece.offset], "replaced")
+            elif (other := None if worse is None else self._find(piece, worse, clock)) or worse is None:
+                if reason := self._why_passed(match := Match(piece, Named(episode, replies), other), version):
+                    self.pass_over([piece.offset], reason)
+                    reasons.add(reason)
+                else:
+                    matches.append(match)
+        is_first = standing <= waiting
+        if is_first and not matches:
+            self._count_as_skipped(reasons)
+        return Turn(episode, sorted(matches, key=lambda match: match.piece.offset), is_first) if matches else None
+
+    def _why_passed(self, match: Match, version: int) -> Reason | None:
+        episode, time = match.target.episode, match.piece.time
+        if episode.replies[-1].offset < self._state.closed_until and time < episode.ends_at:
+            return "closed"
+        for named in filter(None, (match.target, match.other)):
+            if time - max(reply.ended for reply in named.replies) > self._config.feedback_days * DAY:
+                return "too_late"
+            if reason := self.why_unusable(named.episode, version):
+                return reason
+        return None
+
+    def _count_as_skipped(self, reasons: Iterable[Reason]) -> None:
+        if results := sorted(_EPISODE_RESULTS[reason] for reason in reasons if reason in _EPISODE_RESULTS):
+            self.decisions.skipped[results[0]] += 1
+            self.decisions.rated += 1
+
+
+def _offsets_for(match: Match) -> int:
+    return sum(1 + len(named.episode.replies) for named in (match.target, match.other) if named)

@@ -1,22 +1,27 @@
 """From pointers into the log to examples with their tokens: for an update, its redo, a replay and `inspect`."""
 
 import contextlib
-from collections import defaultdict
-from collections.abc import AsyncGenerator, Collection, Sequence
+from collections import defaultdict, deque
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from stream_rl.batching.assembler import AssembledGroup, Assembler
-from stream_rl.broker.log import Log, RecordsGoneError, next_records
-from stream_rl.episodes import Ending, EndReason, TokenStep, is_correct
+from stream_rl.broker.log import Log, Record, RecordsGoneError, next_records
+from stream_rl.data.messages import Message
+from stream_rl.episodes import LOGPROB, TOKEN, Ending, EndReason, TokenStep, is_correct, pack, tokens_of
+from stream_rl.runtime.errors import InputError
 from stream_rl.stream.events import READY, STEPS, read_events
 from stream_rl.stream.examples import Example, LivePointer, LoggedEpisode, Outcome
+from stream_rl.stream.feedback import Feedback, decode_feedback
 from stream_rl.stream.ledger_events import LEDGER, RolledBack, Updated
 from stream_rl.stream.live_events import LIVE, Replied
 from stream_rl.stream.snapshots import newest_snapshot
 from stream_rl.stream.topics import Topics
 
+EncodeCorrection = Callable[[list[int], list[int], Message], tuple[list[int], list[int], bool]]
+"""From a prompt, the reply to it and a correction: the correction's prompt and tokens, and whether it differs."""
 _WINDOW = 8
 """How many batches are held in memory at once."""
 _WORTH_A_SEEK = 2000
@@ -32,7 +37,7 @@ class _Window:
 
 
 async def fetch(
-    log: Log, topics: Topics, versions: range
+    log: Log, topics: Topics, versions: range, encode_correction: EncodeCorrection
 ) -> AsyncGenerator[tuple[Updated | RolledBack, list[Example]], None]:
     """The event that made each of these versions. An update comes with its examples, just as it took them."""
     if not versions:
@@ -56,34 +61,15 @@ async def fetch(
     for index, (event, outcomes) in enumerate(zip(events, taken, strict=True)):
         if index % _WINDOW == 0:
             groups = await _assemble(log, topics, windows[index // _WINDOW])
-        pointers = [(o.id, p) for o in outcomes for p in (*o.episodes, *o.left_out) if isinstance(p, LivePointer)]
-        live = iter(await fetch_live(log, topics, pointers))
+        live = iter(await _fetch_live(log, topics, [one for one in outcomes if not one.group], encode_correction))
         found = [groups.get(outcome.group) if outcome.group else next(live) for outcome in outcomes]
         yield event, [_as_taken(*pair, event.version.number) for pair in zip(found, outcomes, strict=True)]
 
 
-async def fetch_live(log: Log, topics: Topics, wanted: Sequence[tuple[str, LivePointer]]) -> list[Example]:
-    """An example for each pair of a live episode's id and its pointer."""
-    replies = await read_replies(log, topics, [offset for _, pointer in wanted for offset in pointer.offsets])
-    return [_live_example(id, at, [replies[one] for one in at.offsets if one in replies]) for id, at in wanted]
-
-
 async def read_replies(log: Log, topics: Topics, offsets: Collection[int]) -> dict[int, Replied]:
     """Those that have been deleted are left out."""
-    missing, found = sorted(offsets, reverse=True), dict[int, Replied]()
-    if not missing:
-        return found
-    wanted = set(missing)
-    async with log.reader(topics.live, {0: missing[-1]}, skip_deleted=True) as reader:
-        while missing and (records := await next_records(reader)):
-            for record, event in LIVE.decode_all(topics.live, (one for one in records if one.offset in wanted)):
-                if isinstance(event, Replied):
-                    found[record.offset] = event
-            while missing and missing[-1] <= records[-1].offset:
-                missing.pop()
-            if missing and missing[-1] > records[-1].offset + _WORTH_A_SEEK:
-                reader.seek(0, missing[-1])
-    return found
+    events = LIVE.decode_all(topics.live, await _read_at(log, topics.live, offsets))
+    return {record.offset: event for record, event in events if isinstance(event, Replied)}
 
 
 def steps_of(replies: Sequence[Replied]) -> list[TokenStep]:
@@ -98,22 +84,70 @@ def steps_of(replies: Sequence[Replied]) -> list[TokenStep]:
     return steps
 
 
-def _live_example(id: str, pointer: LivePointer, replies: list[Replied]) -> Example:
-    """It has one episode. Each has a prompt of its own, so all of a batch's share one baseline."""
+def live_example(id: str, pointer: LivePointer, replies: Sequence[Replied]) -> Example:
+    """It has one episode. Unless feedback gave it advantages, it is compared with the batch's other live episodes."""
     steps, problem = list[TokenStep](), ""
-    sampling, *others = {reply.sampling or pointer.sampling for reply in replies} or {pointer.sampling}
     try:
         steps = steps_of(replies)
     except LookupError:
         problem = "one of its steps continues a step that the episode lacks"
     if len(replies) < len(pointer.offsets):
         problem = "its steps have been deleted from the log"
-    elif others:
-        problem, sampling = "its replies were sampled with different settings", pointer.sampling
-    ending = Ending(EndReason.DONE, pointer.reward, is_correct(pointer.reward))
-    episode = LoggedEpisode(steps, ending, replace(pointer, sampling=sampling), sampling, replies=replies)
+    ending = Ending(EndReason.DONE, pointer.reward or 0.0, is_correct(pointer.reward or 0.0))
+    episode = LoggedEpisode(steps, ending, pointer, pointer.sampling, replies=replies)
     usable = [] if problem else [episode]
     return Example(id, "traffic", "reinforce", "traffic", [episode], usable, problem, may_be_stale=True)
+
+
+def corrected_example(
+    id: str, pointer: LivePointer, replies: Sequence[Replied], feedback: Feedback | None, encode: EncodeCorrection
+) -> tuple[Example, bool]:
+    """The correction as the one reply to the last reply's prompt, and whether it differs from that reply."""
+    example = live_example(id, pointer, replies)
+    example.objective, (served,) = "imitate", example.ended
+    if feedback is None:
+        example.set_aside(served, "its correction has been deleted from the log")
+    if feedback is None or example.problem:
+        return example, True
+    last, (tokens,) = replies[-1], deque(tokens_of(served.steps), 1)
+    start = len(tokens) - last.step.sampled - last.opening
+    try:
+        prompt, reply, differs = encode(tokens[:start].tolist(), tokens[start:].tolist(), feedback.corrected_reply)
+    except InputError as error:
+        example.set_aside(served, f"its correction cannot be written as a reply: {error}")
+        return example, True
+    step = TokenStep(0, pack(prompt, TOKEN), pack(reply, TOKEN), pack([0.0] * len(reply), LOGPROB), last.step.version)
+    example.ended = example.episodes = [replace(served, steps=[step], replies=[last])]
+    return example, differs
+
+
+async def _fetch_live(log: Log, topics: Topics, outcomes: Sequence[Outcome], encode: EncodeCorrection) -> list[Example]:
+    wanted = [(o.id, at) for o in outcomes for at in (*o.episodes, *o.left_out) if isinstance(at, LivePointer)]
+    replies = await read_replies(log, topics, {offset for _, at in wanted for offset in at.offsets})
+    corrected = {offset for _, at in wanted if at.is_corrected for offset in at.feedback or ()}
+    feedback = {one.offset: decode_feedback(one.value) for one in await _read_at(log, topics.rewards, corrected)}
+
+    def example(id: str, pointer: LivePointer) -> Example:
+        own = [replies[offset] for offset in pointer.offsets if offset in replies]
+        if pointer.is_corrected and pointer.feedback:
+            return corrected_example(id, pointer, own, feedback.get(pointer.feedback[0]), encode)[0]
+        return live_example(id, pointer, own)
+
+    return [example(*pair) for pair in wanted]
+
+
+async def _read_at(log: Log, topic: str, offsets: Collection[int]) -> list[Record]:
+    missing, wanted, found = sorted(offsets, reverse=True), set(offsets), list[Record]()
+    if not missing:
+        return found
+    async with log.reader(topic, {0: missing[-1]}, skip_deleted=True) as reader:
+        while missing and (records := await next_records(reader)):
+            found += (record for record in records if record.offset in wanted)
+            while missing and missing[-1] <= records[-1].offset:
+                missing.pop()
+            if missing and missing[-1] > records[-1].offset + _WORTH_A_SEEK:
+                reader.seek(0, missing[-1])
+    return found
 
 
 async def _assemble(log: Log, topics: Topics, window: _Window) -> dict[str, Example]:

@@ -1,126 +1,246 @@
-"""The source whose examples gateways write: live episodes, joined with their rewards.
+"""The source whose examples gateways write: live episodes, with the feedback that they got.
 
-The join and the backlog are state machines that do no I/O. This does all of it for them. Their state follows from the
-ledger's progress through the traffic, so a snapshot needs nothing else of them.
+    indexer.py   copies `live` and `rewards` into the index (index.py), where feedback waits (waiting.py)
+    backlog.py   picks the feedback whose turn it is, and finds its episodes (matching.py)
+    lessons.py   makes examples of them
+
+Only the ledger says what has an outcome. A piece of feedback that is taken or passed over stays in the waiting table
+until the ledger has that, so a snapshot always lists it, and a learner that dies in between finds it waiting again.
 """
 
 import asyncio
 import contextlib
-import math
-from collections.abc import Callable
-from typing import NoReturn
+import functools
+import itertools
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple, NoReturn
 
-from stream_rl.batching.backlog import Backlog
+from stream_rl.batching.backlog import DAY, Backlog, Decisions, Turn
 from stream_rl.batching.batcher import Batch, Readiness
 from stream_rl.batching.dead_letters import DeadLetterWriter
-from stream_rl.batching.fetch import fetch_live
-from stream_rl.batching.join import Join, JoinedEpisode
-from stream_rl.batching.merge import Merge
-from stream_rl.broker.log import Message, Writer
+from stream_rl.batching.fetch import EncodeCorrection
+from stream_rl.batching.index import Index
+from stream_rl.batching.indexer import Indexer
+from stream_rl.batching.lessons import Lessons
+from stream_rl.batching.matching import LiveEpisode, Matcher
+from stream_rl.batching.silence import Silence
+from stream_rl.batching.waiting import Waiting
 from stream_rl.config.serving import ServeConfig
 from stream_rl.episodes import Sampling
 from stream_rl.runtime.concurrency import run_beside
-from stream_rl.runtime.errors import StreamRLError
 from stream_rl.stream.leadership import Leadership
+from stream_rl.stream.ledger import events_since_the_snapshot
 from stream_rl.stream.ledger_events import Skipped, Updated
-from stream_rl.stream.live_events import LIVE, Tick
+from stream_rl.stream.traffic_state import FeedbackState, TrafficProgress, results_in, with_ratings
 
-_POLL = 0.25
-_LOOKAHEAD = 1000
-"""How many settled episodes are held beyond two batches. Any others wait in Kafka."""
+_LONGEST_GRACE = 30.0
+_FORGET_EVERY = 60.0
+_SPARE_DAYS = 7
+"""The index keeps records for so much longer than feedback counts, for feedback that waits or that came too late."""
+
+
+class TrafficSettings(NamedTuple):
+    serve: ServeConfig
+    timeout: float
+    """A short batch is ready after so many quiet seconds."""
+    sampling: Sampling
+    """For replies that do not say theirs."""
+    encode_correction: EncodeCorrection
+    index_folder: Path | None
+    """Without one, the index is a temporary file."""
+
+
+class _Next(NamedTuple):
+    """What the next update would take."""
+
+    turns: list[Turn]
+    silent: list[LiveEpisode]
+    silence_from: int
+
+    @property
+    def size(self) -> int:
+        return len(self.turns) + len(self.silent)
 
 
 class TrafficSource:
-    def __init__(
-        self, leader: Leadership, dead_letters: DeadLetterWriter, serve: ServeConfig, timeout: float, sampling: Sampling
-    ) -> None:
-        """A short batch is ready after `timeout` quiet seconds. `sampling` is for replies that do not say theirs."""
+    def __init__(self, leader: Leadership, letters: DeadLetterWriter, settings: TrafficSettings, index: Index) -> None:
         self._leader = leader
-        self._dead_letters = dead_letters
-        self._serve = serve
-        self._timeout = timeout
-        self._sampling = sampling
+        self._settings, self._serve = settings, settings.serve
+        self._index = index
         self._now = asyncio.get_running_loop().time
-        self._state = leader.ledger.traffic
-        self._join = Join(serve.reward_window, self._state)
-        self._backlog = Backlog(serve, self._state, leader.ledger.version.number)
-        self._handed_out_until = self._state.until
+        self._state, window = leader.ledger.traffic, settings.serve.reward_window
+        self._indexer = Indexer(leader.log, leader.topics, index, letters, window)
+        self._waiting = Waiting(index, min(window, _LONGEST_GRACE))
+        matcher = Matcher(index, functools.partial(self._state.window_at, newest=window))
+        self._backlog = Backlog(self._serve, self._state, matcher, self._waiting)
+        self._silence = Silence(index, matcher, self._state.silence_from)
+        self._ratings, self._counted_until = self._state.ratings, self._state.until
+        self._next = _Next([], [], 0)
+        self._looked_at: tuple[int, float] | None = None
+        """The version and the clock that `_next` holds for."""
         self._last_arrival = self._now()
+        self._uncommitted = 0
+        """How many batches have a progress that the ledger lacks."""
+        self._oldest_taken = (2**62, 2**62)
+        """In `live` and in `rewards`, since the last snapshot."""
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(
+        cls, leader: Leadership, letters: DeadLetterWriter, settings: TrafficSettings
+    ) -> AsyncIterator["TrafficSource"]:
+        """It stands where the ledger does."""
+        assert leader.ledger.opened is not None
+        with Index.open(settings.index_folder, leader.ledger.opened.run_id) as index:
+            await (source := cls(leader, letters, settings, index))._restore()
+            yield source
 
     @property
     def has_begun(self) -> bool:
-        """Whether a gateway has ever started, or a reward has come."""
-        return self._join.clock > -math.inf
+        """Whether a gateway has ever started, or feedback has come."""
+        return self._index.live_until > 0
 
     async def follow(self, on_change: Callable[[], None]) -> NoReturn:
-        log, topics = self._leader.log, self._leader.topics
-        for topic, needed in ((topics.live, self._state.until), (topics.rewards, self._state.start.rewards)):
-            if needed and (await log.held_offsets(topic))[0].stop < needed:
-                raise StreamRLError(
-                    f"The topic {topic} has been deleted, so this run cannot go on. Its checkpoints are untouched: "
-                    "`stream-rl export` gives a model to start a new run from."
-                )
-        await run_beside(self._read(on_change), self._account_for_skipped())
+        await run_beside(self._indexer.follow(self._waiting, on_change), self._report_while_idle(), self._keep_small())
 
     def readiness(self, version: int) -> Readiness:
-        self._backlog.reach(version)
-        wanted = 1 if self._now() - self._last_arrival >= self._timeout else self._serve.episodes_per_update
-        return Readiness.READY if self._backlog.waiting >= wanted else Readiness.WILLING
+        clock = self._indexer.clock
+        if self._looked_at != (looking_at := (version, clock)) or self._backlog.has_more_to_look_at:
+            before, self._looked_at, self._next = self._next.size, looking_at, self._look(version, clock)
+            self._last_arrival = self._now() if self._next.size > before else self._last_arrival
+        is_quiet = self._now() - self._last_arrival >= self._settings.timeout
+        has_enough = self._next.size >= (1 if is_quiet else self._serve.episodes_per_update)
+        return Readiness.READY if has_enough else Readiness.WILLING
 
     def waits_for(self) -> str:
         if not self.has_begun and not self._serve.port:
             return ""
-        return f"waiting for rated live episodes ({self._backlog.waiting} of {self._serve.episodes_per_update})"
+        return f"waiting for live episodes with feedback ({self._next.size} of {self._serve.episodes_per_update})"
 
     async def take(self, version: int) -> Batch:
-        if (span := self._backlog.take()) is None:
+        self.readiness(version)
+        (turns, silent, silence_from), unrated = self._next, self._serve.unrated
+        if not self._next.size and not self._has_news:
             return Batch([])
-        self._handed_out_until = span.until
-        unrated = 0.0 if self._serve.unrated == "skip" else self._serve.unrated
-        wanted = [(episode.id, episode.pointer(self._sampling, unrated)) for episode in span.taken]
-        examples = await fetch_live(self._leader.log, self._leader.topics, wanted)
-        return Batch(examples, span.progress(self._serve.reward_window))
+        self._next, self._looked_at = _Next([], [], 0), None
+        lessons = Lessons(self._index, self._settings.sampling, self._settings.encode_correction)
+        lessons.add_feedback(turns, self._ratings, [] if isinstance(unrated, str) else [unrated] * len(silent))
+        if not isinstance(unrated, str):
+            lessons.add_rated_silence(silent, unrated)
+        elif unrated == "auto":
+            lessons.balance(functools.partial(self._silent_before, version))
+        self._waiting.take([match.piece.offset for turn in turns for match in turn.matches])
+        self._backlog.decisions.rated += sum(turn.is_first for turn in turns)
+        ratings = with_ratings({}, lessons.ratings)
+        self._ratings, self._silence.start = with_ratings(self._ratings, ratings), silence_from
+        self._uncommitted += 1
+        return Batch(lessons.examples(), self._progress(ratings))
 
     async def committed(self, update: Updated) -> None:
-        """The ledger's own state has all that follows from it."""
+        if update.traffic is not None:
+            self._waiting.remove(self._note(update))
+            self._uncommitted -= 1
 
-    async def _read(self, on_change: Callable[[], None]) -> NoReturn:
-        log, topics = self._leader.log, self._leader.topics
-        async with Merge.open(log, topics, self._join, self._state.start) as merge, contextlib.AsyncExitStack() as own:
-            writer: Writer | None = None
-            read_at = -math.inf  # the last record may be old, and only a tick can tell how old
-            while True:
-                while self._backlog.waiting >= 2 * self._serve.episodes_per_update + _LOOKAHEAD:
-                    await asyncio.sleep(_POLL / 10)
-                if records := await merge.live.poll(_POLL):
-                    async for joined in merge.add(records):
-                        self._settle(joined.settled)
-                    on_change()
-                    read_at = self._now() if writer else read_at
-                elif await merge.has_rewards_ahead() or self._is_past_a_deadline(read_at):
-                    writer = writer or await own.enter_async_context(log.writer())
-                    await writer.write([Message(topics.live, LIVE.encode(Tick()), partition=0)])
-                for topic, refused in merge.refused.items():
-                    await self._dead_letters.write(topic, refused)
-                    refused.clear()
+    def state_for_a_snapshot(self) -> FeedbackState:
+        """The next one will not count the updates until now among those whose records are needed."""
+        live, rewards = self._oldest_taken
+        live = min(live, self._index.start_of_episodes_from(min(self._state.silence_from, self._first_open)))
+        rewards, self._oldest_taken = min(rewards, self._state.feedback_until), (2**62, 2**62)
+        return FeedbackState.of(self._index.rewards_until, self._waiting.offsets(), live, rewards)
 
-    async def _account_for_skipped(self) -> NoReturn:
-        """Episodes that no update will take need not wait for one. They wait only for earlier ones' outcomes."""
-        window = self._serve.reward_window
+    def first_needed(self) -> dict[str, int]:
+        """For both topics, where the records begin that waiting feedback needs."""
+        live, rewards = self._waiting.first_needed()
+        live, rewards = min(live, self._index.live_until), min(rewards, self._index.rewards_until)
+        return {self._leader.topics.live: int(live), self._leader.topics.rewards: int(rewards)}
+
+    async def forget_old_records(self) -> None:
+        """Those that the log has lost, and those that are too old for any feedback."""
+        log, topics, index, backlog = self._leader.log, self._leader.topics, self._index, self._backlog
+        live, rewards = [(await log.held_offsets(topic))[0].start for topic in (topics.live, topics.rewards)]
+        counts_from = self._indexer.clock - self._serve.feedback_days * DAY
+        given_up = max(rewards, index.first_logged_after(counts_from, "feedback"))
+        backlog.pass_over(self._waiting.before(given_up, backlog.decisions.room, unmatched=True), "unmatched")
+        live = max(live, index.first_logged_after(counts_from - _SPARE_DAYS * DAY))
+        rewards = max(rewards, index.first_logged_after(counts_from - _SPARE_DAYS * DAY, "feedback"))
+        for table, before in (("feedback", rewards), ("replies", live)):
+            while index.forget(table, before):
+                self._looked_at = None
+                await asyncio.sleep(0)
+
+    async def _restore(self) -> None:
+        ledger = self._leader.ledger
+        await self._indexer.catch_up(
+            self._state.until, max(self._state.feedback_until, ledger.feedback_at_snapshot.until)
+        )
+        self._waiting.add(map(int, ledger.feedback_at_snapshot.offsets))
+        self._waiting.add_all_from(ledger.feedback_at_snapshot.until)
+        async for event in events_since_the_snapshot(self._leader.log, ledger):
+            if isinstance(event, Updated | Skipped):
+                self._waiting.take(decided := self._note(event))
+                self._waiting.remove(decided)
+
+    def _note(self, event: Updated | Skipped) -> list[int]:
+        """Return the feedback that the event gives an outcome."""
+        outcomes = event.examples if isinstance(event, Updated) else []
+        episodes, feedback = results_in(outcomes)
+        self._oldest_taken = min([self._oldest_taken[0], *episodes]), min([self._oldest_taken[1], *feedback])
+        return [*feedback, *itertools.chain.from_iterable(event.traffic.passed.values() if event.traffic else ())]
+
+    @property
+    def _first_open(self) -> int:
+        """The first reply that is not a window old."""
+        return self._index.first_logged_after(self._indexer.clock - self._serve.reward_window)
+
+    def _look(self, version: int, clock: float) -> _Next:
+        turns = self._backlog.next_turns(version, clock)
+        if isinstance(self._serve.unrated, str):
+            self._silence.start = max(self._silence.start, self._first_open)
+            return _Next(turns, [], self._silence.start)
+        is_usable = functools.partial(self._is_usable, version)
+        return _Next(turns, *self._silence.next(self._serve.episodes_per_update, self._first_open, is_usable))
+
+    def _is_usable(self, version: int, episode: LiveEpisode) -> bool:
+        return self._backlog.why_unusable(episode, version) is None
+
+    def _silent_before(self, version: int, episode: LiveEpisode, taken: set[int]) -> Iterator[LiveEpisode]:
+        found = self._silence.before(episode, self._indexer.clock, taken)
+        return (one for one in found if self._is_usable(version, one))
+
+    @property
+    def _has_news(self) -> bool:
+        state, index = self._state, self._index
+        known = self._counted_until, state.feedback_until, state.silence_from, state.unmatched
+        now = index.live_until, index.rewards_until, self._silence.start, self._waiting.unmatched
+        return known != now or bool(self._backlog.decisions.passed)
+
+    def _progress(self, ratings: dict[str, list[float]]) -> TrafficProgress:
+        index, decisions, self._backlog.decisions = self._index, self._backlog.decisions, Decisions()
+        episodes, self._counted_until = index.episodes_begun(self._counted_until, index.live_until), index.live_until
+        return TrafficProgress(
+            until=index.live_until,
+            window=self._serve.reward_window,
+            episodes=episodes,
+            rated=decisions.rated,
+            skipped=dict(decisions.skipped),
+            feedback_until=index.rewards_until,
+            passed=decisions.passed,
+            waiting=self._waiting.count,
+            unmatched=self._waiting.unmatched,
+            silence_from=self._silence.start,
+            ratings=ratings,
+        )
+
+    async def _report_while_idle(self) -> NoReturn:
+        """A progress must not overtake that of a batch, so it waits while one is being trained."""
         while True:
-            await asyncio.sleep(min(10.0, max(0.5, window / 4)))
-            if self._handed_out_until <= self._state.until and (span := self._backlog.take_skipped()):
-                self._handed_out_until = span.until
-                await self._leader.commit(Skipped(span.progress(window)))
+            await asyncio.sleep(min(10.0, max(0.5, self._serve.reward_window / 4)))
+            if not self._uncommitted and self._has_news:
+                await self._leader.commit(event := Skipped(self._progress({})))
+                self._waiting.remove(self._note(event))
 
-    def _is_past_a_deadline(self, read_at: float) -> bool:
-        """Whether the broker's clock has probably passed one, since the last record was read."""
-        deadline = self._join.next_deadline
-        return deadline < math.inf and self._now() - read_at >= deadline - self._join.clock
-
-    def _settle(self, episodes: list[JoinedEpisode]) -> None:
-        before = self._backlog.waiting
-        for episode in episodes:
-            self._backlog.add(episode)
-        if self._backlog.waiting > before:
-            self._last_arrival = self._now()
+    async def _keep_small(self) -> NoReturn:
+        while True:
+            await self.forget_old_records()
+            await asyncio.sleep(_FORGET_EVERY)

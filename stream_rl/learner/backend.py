@@ -15,7 +15,8 @@ from stream_rl.cpu.spare_cores import using_own_cores
 from stream_rl.learner.screening import MemoryLimit, length_of, screen
 from stream_rl.model import lora
 from stream_rl.model.hub import fetch_model
-from stream_rl.model.loading import load_model
+from stream_rl.model.loading import load_model, load_tokenizer
+from stream_rl.rollout.chat_format import ChatFormat
 from stream_rl.runtime.concurrency import CallThread, in_thread, start_thread
 from stream_rl.runtime.errors import StreamRLError
 from stream_rl.runtime.retrying import Reminder, retry
@@ -225,6 +226,10 @@ def follow(config: Config) -> None:
     ranks = Ranks(config.model)
     Updater.follow(_loader(config), config, ranks)
     ranks.leave()
+
+
+def load_chat(config: Config) -> ChatFormat:
+    return ChatFormat(load_tokenizer(fetch_model(config.model.name)), disable_thinking=config.rollout.disable_thinking)
 
 
 def _longest_in(examples: Sequence[Example]) -> int:

@@ -10,6 +10,7 @@ import logging
 
 from stream_rl.batching.dead_letters import DeadLetterWriter
 from stream_rl.batching.tasks import TaskSource
+from stream_rl.batching.traffic import TrafficSource
 from stream_rl.broker.log import OutageError
 from stream_rl.learner.backend import Backend
 from stream_rl.runtime.errors import StreamRLError
@@ -27,12 +28,14 @@ class Checkpointer:
         keep_updates: int | None,
         leader: Leadership,
         tasks: TaskSource,
+        traffic: TrafficSource,
         letters: DeadLetterWriter,
         backend: Backend,
     ) -> None:
         self._keep_updates = keep_updates
         self._leader = leader
         self._tasks = tasks
+        self._traffic = traffic
         self._letters = letters
         self._backend = backend
         self._now = asyncio.get_running_loop().time
@@ -52,7 +55,9 @@ class Checkpointer:
         self._saved_at = self._now()
         if (keep := self._keep_updates) is not None:
             try:
-                await trim(self._leader.log, self._leader.topics, min(version - keep, fallback))
+                needed = self._traffic.first_needed()
+                await trim(self._leader.log, self._leader.topics, min(version - keep, fallback), needed)
+                await self._traffic.forget_old_records()
             except StreamRLError as error:  # it costs only space, and the next checkpoint tries again
                 level = logging.INFO if isinstance(error, OutageError) else logging.WARNING
                 logger.log(level, "Old records were not deleted (kafka.keep_updates): %s", error)
@@ -60,4 +65,7 @@ class Checkpointer:
     async def snapshot(self) -> None:
         ledger = self._leader.ledger
         async with self._tasks.standing_still() as tasks:
-            await self._leader.commit(RunSnapshot(ledger.state(), tasks, self._letters.state, ledger.next_offset))
+            feedback = self._traffic.state_for_a_snapshot()
+            await self._leader.commit(
+                RunSnapshot(ledger.state(), tasks, self._letters.state, ledger.next_offset, feedback)
+            )

@@ -14,7 +14,7 @@ from stream_rl.config.sources import source_of
 from stream_rl.learner.metrics import LEARNER_IDLE
 from stream_rl.runtime.escaping import one_line
 from stream_rl.stream.examples import NOUNS, Example, LoggedEpisode, Outcome
-from stream_rl.stream.traffic_state import TrafficProgress
+from stream_rl.stream.traffic_state import FEEDBACK_OUTCOMES, TrafficProgress, TrafficState
 from stream_rl.update.updater import UpdateResult
 
 _MOST_METRICS = 100
@@ -99,15 +99,21 @@ def warn_of_failures(examples: Sequence[Example]) -> None:
 
 
 def _live_metrics(taken: Sequence[tuple[Example, Outcome]], progress: TrafficProgress, number: int) -> dict[str, Any]:
-    """The counts are of all episodes that the update accounts for, and the rest of those that it took."""
-    results = progress.results(outcome.result for _, outcome in taken)
-    episodes = [episode for example, _ in taken for episode in example.ended]
+    """The counts are of all that the update accounts for, and the rest is about the episodes that it took."""
+    (results := TrafficState()).count(progress, [outcome for _, outcome in taken])
+    episodes = [episode for example, _ in taken for episode in example.ended if example.objective == "reinforce"]
     latencies = [reply.seconds for episode in episodes for reply in episode.replies]
+    feedback = Counter[str]()
+    for reason, count in results.feedback.items():
+        feedback.update({FEEDBACK_OUTCOMES[reason]: count} if reason in FEEDBACK_OUTCOMES else {})
+    decided = sum(results.results.values())
     return {
-        **results,
-        "episodes": sum(results.values()),
+        **results.results,
+        "unrated": max(0, progress.episodes - decided),
+        "episodes": max(progress.episodes, decided),
         "rated": progress.rated,
-        "reward": _mean([episode.ending.reward for episode in episodes]),
+        "feedback": dict(feedback),
+        "reward": _mean([episode.ending.reward for episode in episodes if episode.has_a_reward]),
         "age": _mean([number - 1 - min(step.version for step in one.steps) for one in episodes if one.steps]),
         "latency": float(np.median(latencies)) if latencies else None,
     }
@@ -118,7 +124,7 @@ def _episodes_of(examples: Sequence[Example]) -> list[LoggedEpisode]:
 
 
 def _rewards_of(examples: Sequence[Example]) -> dict[str, float | None]:
-    endings = [episode.ending for episode in _episodes_of(examples)]
+    endings = [episode.ending for episode in _episodes_of(examples) if episode.has_a_reward]
     return {"reward": _mean([one.reward for one in endings]), "pass_rate": _mean([one.correct for one in endings])}
 
 

@@ -12,6 +12,7 @@ from stream_rl.config.serving import ServeConfig
 from stream_rl.stream.ledger_events import GateState, Validated, Verdict
 
 MOST_FAILURES = 2
+_DEFAULT_INTERVAL = 10
 
 
 def digest_of(held_out: Sequence[bytes]) -> str:
@@ -20,7 +21,9 @@ def digest_of(held_out: Sequence[bytes]) -> str:
 
 
 def validation_interval(serve: ServeConfig, val_every: int) -> int:
-    """The promoted version's episodes must not expire before the gate has either moved on or rolled back."""
+    """A gate needs validations, and the promoted version's episodes must not expire before it has moved on."""
+    if serve.max_age is None:
+        return val_every or _DEFAULT_INTERVAL
     at_most = max(1, serve.max_age // (MOST_FAILURES + 1))
     return min(val_every or at_most, at_most)
 

@@ -7,7 +7,7 @@ runs these tasks side by side:
     _train                  a batch; then for the version       a source that has new examples; `Versions`, once that
                             before its own to be through        version is in the ledger and validated
     Batcher.follow          records of tasks, steps, replies    the broker
-                            and rewards
+                            and feedback
     Versions.run            a computed update; then for a       `_train`; the last step of the validation's groups
                             validation, if one is due
     RequestReader.wait      a request that can be carried out   a record on `control`
@@ -23,19 +23,23 @@ ends a session. All that involves tensors is in backend.py, off the event loop.
 import asyncio
 import contextlib
 import logging
+from collections.abc import AsyncIterator
+from functools import partial
+from pathlib import Path
 
 from stream_rl.batching.batcher import Batch, Batcher
 from stream_rl.batching.dead_letters import DeadLetterWriter
+from stream_rl.batching.fetch import EncodeCorrection
 from stream_rl.batching.scheduler import Play
 from stream_rl.batching.tasks import TaskSource
-from stream_rl.batching.traffic import TrafficSource
+from stream_rl.batching.traffic import TrafficSettings, TrafficSource
 from stream_rl.broker.log import Log
 from stream_rl.config import Config
 from stream_rl.config.checks import require_trainable
 from stream_rl.config.run_folder import RunFolder
 from stream_rl.data.sources import RunData, load_run_data
 from stream_rl.episodes import Sampling
-from stream_rl.learner.backend import Backend
+from stream_rl.learner.backend import Backend, load_chat
 from stream_rl.learner.checkpointing import Checkpointer
 from stream_rl.learner.figures import warn_of_failures
 from stream_rl.learner.gate import digest_of
@@ -46,9 +50,7 @@ from stream_rl.learner.requests import RequestReader
 from stream_rl.learner.stopping import check_that_it_learned, reason_to_end
 from stream_rl.learner.validation import Validator
 from stream_rl.learner.versions import ComputedUpdate, Versions
-from stream_rl.model.hub import fetch_model
-from stream_rl.model.loading import load_tokenizer
-from stream_rl.rollout.chat_format import ChatFormat
+from stream_rl.rollout.demonstration import correction_tokens
 from stream_rl.runtime.concurrency import cancel_all, in_thread, run_beside, run_both, run_until_one_ends
 from stream_rl.runtime.errors import StreamRLError, describe
 from stream_rl.runtime.processes import GRACE
@@ -86,12 +88,13 @@ async def run_learner(config: Config, log: Log, *, grace: float = GRACE, only_re
             logger.info("The run is over. A higher train.updates reopens it.")
             return
         data = await in_thread(load_run_data, config)
-        chat = await in_thread(lambda: ChatFormat(load_tokenizer(fetch_model(config.model.name))))
+        chat = await in_thread(load_chat, config)
         await backend.load()
         run_id = folder.claim(in_memory=log.address == "memory").id
         stack.enter_context(folder.with_a_learner())
         reporter = Reporter(folder, chat, stack.enter_context(tracking(config.telemetry, config.run, run_id)))
-        learner = Learner(config, log, run_id, backend, data, reporter, ledger)
+        index = None if log.address == "memory" else folder.index  # it must not outlive the log that it copies
+        learner = Learner(config, log, run_id, backend, data, reporter, partial(correction_tokens, chat), index, ledger)
         if only_requests or is_over:
             await learner.answer_requests()
         else:
@@ -108,9 +111,11 @@ class Learner:
         backend: Backend,
         data: RunData,
         reporter: Reporter,
+        encode_correction: EncodeCorrection,
+        index: Path | None = None,
         ledger: Ledger | None = None,
     ) -> None:
-        """A `ledger` that the caller has read already is read on from there."""
+        """`index` is the folder for the index of feedback. A `ledger` that has been read already is read on."""
         self._config = config
         self._log = log
         self._backend = backend
@@ -121,7 +126,9 @@ class Learner:
         terms = Terms(run_id, config.model.name, config.rollout.max_staleness, config.serve.reward_window)
         self._leader = Leadership(log, topics, self._ledger, terms)
         self._requests = RequestReader(self._leader, backend)
-        self._recovery = Recovery(config.algorithm, config.train, self._leader, backend, reporter)
+        self._recovery = Recovery(config.algorithm, config.train, self._leader, backend, reporter, encode_correction)
+        sampling = Sampling(config.rollout.temperature)
+        self._traffic = TrafficSettings(config.serve, config.train.batch_timeout, sampling, encode_correction, index)
         self._updating = asyncio.Lock()
         """It is held from the start of an update until that has been handed over and any checkpoint is saved."""
         self._may_save = False
@@ -146,7 +153,8 @@ class Learner:
         async with self._leader.held():
             ended = self._ledger.ended
             while await self._requests.next_rollback():
-                await self._recover(await ensure_topics(self._log, self._config))
+                async with self._recovered(await ensure_topics(self._log, self._config)):
+                    pass
             if ended is not None and self._ledger.ended is None:
                 await self._backend.save_model(self._ledger.version.number)
                 await self._leader.commit(ended)
@@ -157,13 +165,13 @@ class Learner:
             partitions = await ensure_topics(self._log, self._config)
             async with self._leader.held():
                 if not self._ledger.finished(self._config.train.updates):
-                    await self._session(partitions)
+                    async with self._recovered(partitions) as sources:
+                        await self._session(*sources)
                 if self._ledger.finished(self._config.train.updates):
                     return
 
-    async def _session(self, partitions: dict[str, int]) -> None:
+    async def _session(self, tasks: TaskSource, traffic: TrafficSource) -> None:
         config, leader = self._config, self._leader
-        tasks, traffic = await self._recover(partitions)
         batcher = Batcher([tasks, traffic])
         play = Play(config.validation.samples, Sampling.for_validation(config))
         validator = Validator(
@@ -186,8 +194,9 @@ class Learner:
         finally:
             self._may_save = False
 
-    async def _recover(self, partitions: dict[str, int]) -> tuple[TaskSource, TrafficSource]:
-        """Return the sources, once they and the weights stand where the ledger does."""
+    @contextlib.asynccontextmanager
+    async def _recovered(self, partitions: dict[str, int]) -> AsyncIterator[tuple[TaskSource, TrafficSource]]:
+        """Give the sources, once they and the weights stand where the ledger does."""
         config, leader, ledger = self._config, self._leader, self._ledger
 
         def task_source() -> TaskSource:
@@ -203,11 +212,11 @@ class Learner:
         await letters.restore(self._log)
         if rolled_back := await self._recovery.recover(tasks := task_source(), self._requests):
             await (tasks := task_source()).restore()
-        self._checkpointer = Checkpointer(config.kafka.keep_updates, leader, tasks, letters, self._backend)
-        # Under a gate this version may be promoted, and the run must then be able to come back to it.
-        await (self._checkpointer.save() if rolled_back or ledger.gate else self._checkpointer.snapshot())
-        sampling = Sampling(config.rollout.temperature)
-        return tasks, TrafficSource(leader, letters, config.serve, config.train.batch_timeout, sampling)
+        async with TrafficSource.open(leader, letters, self._traffic) as traffic:
+            self._checkpointer = Checkpointer(config.kafka.keep_updates, leader, tasks, traffic, letters, self._backend)
+            # Under a gate this version may be promoted, and the run must then be able to come back to it.
+            await (self._checkpointer.save() if rolled_back or ledger.gate else self._checkpointer.snapshot())
+            yield tasks, traffic
 
     async def _train(self, batcher: Batcher, validator: Validator) -> None:
         train, versions, number = self._config.train, self._versions, self._ledger.version.number

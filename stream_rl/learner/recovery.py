@@ -11,7 +11,7 @@ import logging
 
 from msgspec.structs import replace
 
-from stream_rl.batching.fetch import fetch
+from stream_rl.batching.fetch import EncodeCorrection, fetch
 from stream_rl.batching.tasks import TaskSource
 from stream_rl.broker.log import RecordsGoneError
 from stream_rl.config.learning import AlgorithmConfig, TrainConfig
@@ -29,7 +29,13 @@ logger = logging.getLogger(__name__)
 
 class Recovery:
     def __init__(
-        self, algorithm: AlgorithmConfig, train: TrainConfig, leader: Leadership, backend: Backend, reporter: Reporter
+        self,
+        algorithm: AlgorithmConfig,
+        train: TrainConfig,
+        leader: Leadership,
+        backend: Backend,
+        reporter: Reporter,
+        encode_correction: EncodeCorrection,
     ) -> None:
         self._algorithm = algorithm
         self._checkpoint_every = train.checkpoint_every
@@ -37,6 +43,7 @@ class Recovery:
         self._ledger = leader.ledger
         self._backend = backend
         self._reporter = reporter
+        self._encode_correction = encode_correction
         self._has_published = False
 
     async def announce(self) -> None:
@@ -103,7 +110,7 @@ class Recovery:
             await self._backend.roll_back(last.to, restored := last.version.number)
             await self._backend.checkpoint(restored)
         versions = range(restored + 1, self._ledger.version.number + 1)
-        async for update, examples in fetch(self._leader.log, self._leader.topics, versions):
+        async for update, examples in fetch(self._leader.log, self._leader.topics, versions, self._encode_correction):
             assert not isinstance(update, RolledBack)
             number = update.version.number
             logger.info("Redoing update %d from the log", number)

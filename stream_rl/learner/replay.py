@@ -1,6 +1,7 @@
 """Training again on a run's logged batches, with no worker."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Collection
 from pathlib import Path
@@ -15,7 +16,8 @@ from stream_rl.broker.log import Log
 from stream_rl.config import Config
 from stream_rl.config.run_folder import RunFolder
 from stream_rl.learner import figures
-from stream_rl.learner.backend import Backend
+from stream_rl.learner.backend import Backend, load_chat
+from stream_rl.rollout.demonstration import correction_tokens
 from stream_rl.runtime.errors import InputError
 from stream_rl.runtime.storage import require_unused
 from stream_rl.stream.events import read_events
@@ -69,7 +71,8 @@ async def replay(config: Config, log: Log, overridden: Collection[str], output: 
         folder.claim(in_memory=True)  # it has no log of its own
         folder.save_config()
         backend.pinned = {e.to async for _, e in read_events(log, topics.weights, LEDGER) if isinstance(e, RolledBack)}
-        async with contextlib.aclosing(fetch(log, topics, range(1, last + 1))) as batches:
+        encode_correction = functools.partial(correction_tokens, load_chat(config))
+        async with contextlib.aclosing(fetch(log, topics, range(1, last + 1), encode_correction)) as batches:
             async for update, examples in batches:
                 row = await _repeat(backend, update, examples, config, overridden)
                 with folder.metrics.open("ab") as file:

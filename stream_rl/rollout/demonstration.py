@@ -1,4 +1,4 @@
-"""A demonstration as the steps that the model would have taken, had it said the same. Nothing is sampled."""
+"""A demonstration or a correction, in the tokens that the model would have drawn had it said the same."""
 
 import hashlib
 import re
@@ -18,6 +18,8 @@ from stream_rl.runtime.errors import InputError
 from stream_rl.tools.formats.base import Schemas
 from stream_rl.tools.formats.conversations import one_call_a_turn, with_ordered_results
 
+_ENDING = 64
+"""So many of a prompt's last tokens hold all that says how its reply must begin."""
 _CALL = {"id": "call_0", "type": "function", "function": {"name": "tool", "arguments": {}}}
 _ASKED: list[Message] = [{"role": "user", "content": "probe-text"}]
 _ANSWERED_BY_A_TOOL: list[Message] = [
@@ -56,7 +58,8 @@ def steps_of(demonstration: Demonstration, chat: ChatFormat, version: int) -> It
     for index, message in enumerate(turns):
         if not message.pop("weight"):
             continue
-        prompt, reply = _prompt_and_reply(chat, turns[:index], message, tools)
+        asked, follows_a_tool = chat.render(turns[:index], tools), turns[index - 1]["role"] == "tool"
+        prompt, reply = _prompt_and_reply(chat, asked, message, tools, follows_a_tool=follows_a_tool)
         tokens = chat.encode(reply)
         said = Reply(tokens, [0.0] * len(tokens), version, stopped=True)
         yield transcript.record(transcript.prompt(turns[:index], tools, prompt), said, chat.decode(tokens[:-1]))
@@ -70,10 +73,35 @@ def digest_of(demonstration: Demonstration, steps: Sequence[TokenStep], chat: Ch
     return hashlib.blake2b(whole, digest_size=16).hexdigest()
 
 
-def _prompt_and_reply(chat: ChatFormat, before: Sequence[Message], message: Message, tools: Schemas) -> tuple[str, str]:
+def correction_tokens(
+    chat: ChatFormat, prompt: list[int], said: list[int], correction: Message
+) -> tuple[list[int], list[int], bool]:
+    """A message as the reply to a prompt that was served: its prompt, its tokens, and whether it differs from `said`.
+
+    Replies are the same if they are so but for their reasoning and spacing. Raise InputError if the template refuses.
+    """
+    names = sorted({call["function"]["name"] for call in correction.get("tool_calls", ())})
+    tools = [{"type": "function", "function": {"name": name, "description": "", "parameters": {}}} for name in names]
+    served = chat.decode(prompt[-_ENDING:])
+    ending, reply = _prompt_and_reply(chat, served, correction, tools, follows_a_tool=False)
+    tokens = chat.encode(reply)
+
+    def meaning(text: str, after: str) -> object:
+        parts = chat.replies.parse(text, after, tools)
+        return parts.content.split(), [(call.name, call.arguments) for call in parts.calls]
+
+    is_whole = bool(chat.control_tokens_in(chat.decode(said[-1:])))
+    was = meaning(chat.decode(said[:-1] if is_whole else said), served)
+    dropped = len(chat.encode(served.removeprefix(ending)))
+    return prompt[: len(prompt) - dropped], tokens, was != meaning(chat.decode(tokens[:-1]), ending)
+
+
+def _prompt_and_reply(
+    chat: ChatFormat, prompt: str, message: Message, tools: Schemas, *, follows_a_tool: bool
+) -> tuple[str, str]:
     """The reply is cut from a short conversation, since a template may rewrite earlier turns once it follows them."""
-    prompt, (start, end) = chat.render(before, tools), chat.reasoning_tags
-    stand_in = _ANSWERED_BY_A_TOOL if before[-1]["role"] == "tool" else _ASKED
+    start, end = chat.reasoning_tags
+    stand_in = _ANSWERED_BY_A_TOOL if follows_a_tool else _ASKED
     opened = chat.render(stand_in, tools)
     opening = chat.reasoning_opened_by(opened)  # a finished turn may have this in another way, or lack it
     head, whole = opened.removesuffix(opening), with_its_end(chat, [*stand_in, message], tools)

@@ -67,6 +67,11 @@ class LoggedEpisode(Episode, frozen=True):
         return [sampling.temperature for sampling in own]
 
     @property
+    def has_a_reward(self) -> bool:
+        """A live episode has none if all that it got was corrections, preferences or silence."""
+        return not isinstance(self.pointer, LivePointer) or self.pointer.reward is not None
+
+    @property
     def advantages(self) -> list[float] | None:
         """Each step's, if feedback has given them."""
         return self.pointer.advantages if isinstance(self.pointer, LivePointer) else None

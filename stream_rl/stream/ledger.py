@@ -37,6 +37,7 @@ from stream_rl.stream.ledger_events import (
 )
 from stream_rl.stream.snapshots import newest_snapshot, snapshots
 from stream_rl.stream.topics import Topics
+from stream_rl.stream.traffic_state import FeedbackState
 
 _RECENT_UPDATES = 5
 _FAILURE_REASONS = 100
@@ -102,6 +103,10 @@ class Ledger(RunState):
     @property
     def tasks_at_snapshot(self) -> TasksState:
         return self.snapshot.tasks if self.snapshot else TasksState()
+
+    @property
+    def feedback_at_snapshot(self) -> FeedbackState:
+        return self.snapshot.feedback if self.snapshot else FeedbackState()
 
     @property
     def dead_letters_at_snapshot(self) -> DeadLettersState:

@@ -1,7 +1,7 @@
 """Finding a run's snapshots in its ledger, and deleting the records that one of them has made needless."""
 
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 
 from stream_rl.broker.log import Log, read_all
 from stream_rl.stream.ledger_events import LEDGER, SNAPSHOT_KEY, RunSnapshot
@@ -33,21 +33,23 @@ async def newest_snapshot(log: Log, topic: str, at_most: int | None = None) -> R
     return found
 
 
-async def trim(log: Log, topics: Topics, at_most: int) -> None:
+async def trim(log: Log, topics: Topics, at_most: int, needed: Mapping[str, int]) -> None:
     """Delete all that lies before the last snapshot whose version is not beyond `at_most`.
+
+    Late feedback has updates take old records of `live` and `rewards`. So those are kept as far back as any later
+    snapshot says, and as `needed` does for the feedback that still waits.
 
     The ledger goes first and `steps` last. So wherever this is cut short, no snapshot or group is left whose records
     have gone.
     """
-    kept = None
-    async with contextlib.aclosing(snapshots(log, topics.weights)) as oldest_first:
-        async for snapshot in oldest_first:
-            if snapshot.version > at_most:
-                break
-            kept = snapshot
-    if kept is not None:
-        for topic, offsets in starts_of(kept, topics).items():
-            await log.delete_before(topic, offsets)
+    starts: dict[str, dict[int, int]] = {}
+    async for snapshot in snapshots(log, topics.weights):
+        own = starts_of(snapshot, topics)
+        starts = own if snapshot.version <= at_most else starts
+        for topic in needed.keys() & starts:
+            starts[topic] = {0: min(starts[topic][0], own[topic][0], needed[topic])}
+    for topic, offsets in starts.items():
+        await log.delete_before(topic, offsets)
 
 
 def starts_of(snapshot: RunSnapshot, topics: Topics) -> dict[str, dict[int, int]]:
@@ -57,8 +59,8 @@ def starts_of(snapshot: RunSnapshot, topics: Topics) -> dict[str, dict[int, int]
         topics.weights: {0: snapshot.ledger_from},
         topics.tasks: tasks.inbox_from,
         topics.dead_letters: snapshot.dead_letters.until,
-        topics.live: {0: snapshot.state.traffic.start.live},
-        topics.rewards: {0: snapshot.state.traffic.start.rewards},
+        topics.live: {0: snapshot.feedback.live_from},
+        topics.rewards: {0: snapshot.feedback.rewards_from},
         topics.ready: tasks.ready_from,
         topics.steps: tasks.steps_from,
     }

@@ -4,12 +4,15 @@ A piece of feedback is named by its offset in `rewards`. It has its outcome once
 progress passes it over for a reason. All other feedback that the learner has read is waiting.
 """
 
+import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 import msgspec
+import numpy as np
 from msgspec import field
+from numpy.typing import NDArray
 
 from stream_rl.stream.examples import LivePointer, Outcome, Result
 
@@ -27,7 +30,9 @@ Reason = Literal["replaced", "unmatched", "too_late", "too_old", "abandoned", "t
 """
 EPISODE_RESULTS = ("trained", "no_signal", "expired", "abandoned", "failed")
 FEEDBACK_OUTCOMES: Mapping[str, str] = {
-    **{"trained": "used", "replaced": "replaced", "unmatched": "unmatched"},
+    "trained": "used",
+    "replaced": "replaced",
+    "unmatched": "unmatched",
     **dict.fromkeys(("no_signal", "failed", "too_long"), "no_signal"),
     **dict.fromkeys(("too_late", "too_old", "abandoned", "trimmed"), "expired"),
 }
@@ -75,6 +80,16 @@ class FeedbackState(msgspec.Struct, frozen=True):
     live_from: int = 0
     rewards_from: int = 0
     """These two are the first offsets that open episodes need, or the updates since the snapshot before."""
+
+    @classmethod
+    def of(cls, until: int, waiting: Iterable[int], live_from: int, rewards_from: int) -> "FeedbackState":
+        """The offsets must be in order."""
+        differences = np.diff(np.fromiter(waiting, "<u8"), prepend=np.uint64(0)).astype("<u8")
+        return cls(until, zlib.compress(differences.tobytes()) if len(differences) else b"", live_from, rewards_from)
+
+    @property
+    def offsets(self) -> NDArray[np.uint64]:
+        return np.frombuffer(self.waiting and zlib.decompress(self.waiting), "<u8").cumsum()
 
 
 class TrafficState(msgspec.Struct):

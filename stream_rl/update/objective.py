@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from stream_rl.algorithms.feedback import feedback_weights
 from stream_rl.algorithms.losses import LOSSES, Loss, LossInput, LossOutput, has_drifted, reference_kl, value_loss
 from stream_rl.config.learning import AlgorithmConfig
 from stream_rl.config.references import resolve
@@ -48,7 +49,8 @@ def _reinforcement_loss(output: PolicyOutput, row: Row, rule: Rule) -> LossOutpu
         masked = has_drifted(start, sampler, advantages, sequences, algorithm.max_drift)
         masked &= torch.tensor(may_be_stale, device=start.device)[sequences]
         advantages, drift = advantages.masked_fill(masked, 0.0), {"drifted_share": masked}
-    loss, own = _policy_term(LossInput(output.logprobs, start, sampler, weights, advantages, sequences), algorithm)
+    used = feedback_weights(start, sampler, advantages, given("starts")) if row.samples[0].has_feedback else weights
+    loss, own = _policy_term(LossInput(output.logprobs, start, sampler, used, advantages, sequences), algorithm)
     statistics = {
         **own,
         **drift,

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,23 +22,37 @@ class Sample:
     `teacher_logprobs`."""
     objective: Objective = "reinforce"
     temperature: float = 1.0
-    """The one that its tokens were drawn with."""
+    """The one that its tokens were drawn with, or 1 if they were not drawn at random."""
     may_be_stale: bool = False
     """Whether `algorithm.max_drift` applies to it."""
 
+    @property
+    def has_feedback(self) -> bool:
+        """Whether feedback gave its advantages. It then has those as `given`, and `starts`, which marks each reply."""
+        return "given" in self.columns
+
 
 def samples_of(
-    episode: Episode, objective: Objective = "reinforce", temperature: float = 1.0, *, may_be_stale: bool = False
+    episode: Episode,
+    objective: Objective = "reinforce",
+    temperatures: Sequence[float] = (),
+    given: Sequence[float] | None = None,
+    *,
+    may_be_stale: bool = False,
 ) -> list[Sample]:
-    """One sample for an episode whose history only grows, and one more for each branch. No reply is in two."""
-    temperature = 1.0 if objective == "imitate" else temperature  # nothing was drawn
+    """One sample for an episode whose history only grows, and one more for each branch. No reply is in two.
+
+    `temperatures` and the `given` advantages have one number for each step. A change of temperature is a branch too.
+    """
+    is_drawn = objective == "reinforce" and temperatures
+    temperatures = [one or 1.0 for one in temperatures] if is_drawn else [1.0] * len(episode.steps)
     steps, parents = episode.steps, parents_of(episode.steps)
     rewards = [step.reward for step in steps]
     if steps and not any(rewards):  # a program's reward comes after its last step has been logged
         rewards[-1] = episode.ending.reward
     heirs: dict[int, int] = {}
     for index, parent in enumerate(parents):
-        if parent >= 0 and steps[index].keep >= steps[parent].length:
+        if parent >= 0 and steps[index].keep >= steps[parent].length and temperatures[index] == temperatures[parent]:
             heirs.setdefault(parent, index)
 
     samples, lines = [], dict[int, list[int]]()
@@ -51,7 +66,10 @@ def samples_of(
             "sampler_logprobs": torch.tensor(np.frombuffer(b"".join(steps[i].logprobs for i in line), LOGPROB)),
             "rewards": torch.tensor([r for i in line for r in [0.0] * (steps[i].sampled - 1) + [rewards[i]]]),
         }
-        samples.append(Sample(tokens, np.concatenate(trained), columns, objective, temperature, may_be_stale))
+        if given is not None:
+            columns["given"] = torch.tensor([given[i] for i in line for _ in range(steps[i].sampled)])
+            columns["starts"] = torch.tensor([at == 0 for i in line for at in range(steps[i].sampled)])
+        samples.append(Sample(tokens, np.concatenate(trained), columns, objective, temperatures[index], may_be_stale))
     return samples
 
 

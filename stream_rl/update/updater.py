@@ -29,7 +29,7 @@ from stream_rl.update.policy import Policy
 from stream_rl.update.ranks import Call, Ranks
 from stream_rl.update.rules import rule_for
 from stream_rl.update.rules.base import GradedEpisode, GradedExample, Rule, samples_in
-from stream_rl.update.samples import Sample, samples_of, set_column
+from stream_rl.update.samples import Sample, column, samples_of, set_column
 from stream_rl.update.state import State
 from stream_rl.update.teacher import load_teacher
 
@@ -155,7 +155,7 @@ class Updater:
             torch.set_num_threads(usual)
 
     def _credit(self, examples: Sequence[Example], graded: list[GradedExample], rule: Rule) -> list[bool]:
-        """Whether each example has signal. One that is imitated always does, and needs no advantage."""
+        """Whether each example has signal. One that is imitated always does, and feedback overrides the rule."""
 
         def score(name: str, samples: list[Sample]) -> None:
             policy = self._teacher if name == "teacher" else self._policy
@@ -164,6 +164,10 @@ class Updater:
 
         reinforced = [index for index, example in enumerate(examples) if example.objective == "reinforce"]
         credited = dict(zip(reinforced, rule.credit([graded[index] for index in reinforced], score), strict=True))
+        for index in reinforced:
+            if given := [sample for sample in samples_in(graded[index]) if sample.has_feedback]:
+                set_column(given, "advantages", advantages := column(given, "given"))
+                credited[index] = bool(advantages.any()) or (rule.trains_every_sample and credited[index])
         return [credited.get(index, bool(samples_in(example))) for index, example in enumerate(graded)]
 
     @functools.cached_property
@@ -232,7 +236,9 @@ class Updater:
 def _graded(example: Example) -> GradedExample:
     return [
         GradedEpisode(
-            samples_of(episode, example.objective, episode.sampling.temperature, may_be_stale=example.may_be_stale),
+            samples_of(
+                episode, example.objective, episode.temperatures, episode.advantages, may_be_stale=example.may_be_stale
+            ),
             episode.ending.reward,
             (example.baseline, episode.role),
         )
@@ -240,9 +246,9 @@ def _graded(example: Example) -> GradedExample:
     ]
 
 
-def _kind_of(sample: Sample) -> tuple[bool, float]:
-    """A row's samples have one objective and one temperature. The order of rows decides how their gradients round."""
-    return sample.objective == "imitate", sample.temperature
+def _kind_of(sample: Sample) -> tuple[bool, bool, float]:
+    """A row's samples are alike in these. The order of rows decides how their gradients round."""
+    return sample.objective == "imitate", sample.has_feedback, sample.temperature
 
 
 def _denominators(samples: list[Sample], hyper: Hyperparameters) -> Mapping[Objective, int]:

@@ -24,9 +24,10 @@ class ComparingRule(Rule):
     def credit(self, examples: list[GradedExample], score: Score) -> list[bool]:
         by_baseline = defaultdict[Hashable, list[GradedEpisode]](list)
         for episode in (episode for example in examples for episode in example):
-            by_baseline[episode.baseline].append(episode)
+            if not any(sample.has_feedback for sample in episode.samples):
+                by_baseline[episode.baseline].append(episode)
         has_signal = {baseline: self._credit_together(episodes) for baseline, episodes in by_baseline.items()}
-        return [any(has_signal[episode.baseline] for episode in example) for example in examples]
+        return [any(has_signal.get(episode.baseline) for episode in example) for example in examples]
 
     def _credit_together(self, episodes: list[GradedEpisode]) -> bool:
         advantages = self.compare(torch.tensor([episode.reward for episode in episodes], dtype=torch.float64)).float()

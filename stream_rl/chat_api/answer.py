@@ -12,7 +12,8 @@ from stream_rl.rollout.dialogue import TokenDialogue, Turn, Wishes
 from stream_rl.rollout.transcript import Prompt
 from stream_rl.runtime.concurrency import run_all
 
-OnTurn = Callable[[Turn], Awaitable[None]]
+OnTurn = Callable[[int, Turn], Awaitable[None]]
+"""It is given the number of a choice, and its reply."""
 
 
 class Answer:
@@ -88,12 +89,13 @@ class Answer:
 
         call, call_end = self._call, self._replies.call_end
         stop = [call_end] if call.one_call_only and call.tools and call_end else []
-        wishes = Wishes(True, call.max_tokens, stop, call.stop, listen if call.stream else None)
+        seed = None if call.seed is None else (call.seed % 2**64, index)
+        wishes = Wishes(True, call.max_tokens, stop, call.stop, listen if call.stream else None, call.sampling, seed)
         turn = await self._dialogue.answer(self.prompt, wishes)
         assert turn.message is not None and turn.tokens is not None
         if call.one_call_only and "tool_calls" in turn.message:  # not every format has a text that ends a call
             turn = turn._replace(message={**turn.message, "tool_calls": turn.message["tool_calls"][:1]})
-        await on_turn(turn)
+        await on_turn(index, turn)
         return self._choice(turn)
 
     def _choice(self, turn: Turn) -> Choice:

@@ -35,7 +35,7 @@ class _ToolChoice(msgspec.Struct):
 
 
 class _Request(msgspec.Struct):
-    """Sampling settings are not here, since the run's own are used."""
+    """Sampling settings are not here, since only a gateway heeds them."""
 
     messages: list[dict[str, Any]]
     system: str | list[dict[str, Any]] | None = None

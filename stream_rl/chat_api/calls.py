@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
+from stream_rl.episodes import Sampling
 from stream_rl.rollout.chat_format import Message
 
 T = TypeVar("T")
@@ -70,6 +71,9 @@ class Call:
     shows_reasoning: bool = True
     may_be_logged: bool = True
     """Only a gateway heeds `store: false`, since a program's calls are its episode."""
+    sampling: Sampling | None = None
+    """Only a gateway sets this and `seed`. A program's calls are sampled with the run's settings."""
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         names = [tool["function"]["name"] for tool in self.tools]

@@ -32,7 +32,7 @@ class Conversation:
     def __init__(
         self,
         dialogue: TokenDialogue,
-        on_turn: Callable[[Answer, Turn], Awaitable[None]],
+        on_turn: Callable[[Answer, int, Turn], Awaitable[None]],
         max_steps: int | None = None,
         while_sampling: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
@@ -63,13 +63,13 @@ class Conversation:
         messages, digest = self._history.restore(call.messages)
         answer = Answer(call, self._dialogue, self._prompt(call, messages))
 
-        async def on_turn(turn: Turn) -> None:
+        async def on_turn(choice: int, turn: Turn) -> None:
             assert turn.message is not None
             if not (turn.stopped or turn.capped or answer.was_left):
                 self.limit = EndReason.LENGTH_LIMIT
             self._history.remember(digest, turn.message)
             self.size += _BYTES_PER_REPLY + answer.prompt.tokens.nbytes + 8 * _size_of([turn.text, turn.message])
-            await self._on_turn(answer, turn)
+            await self._on_turn(answer, choice, turn)
 
         self._steps += call.choices
         self._running.add(answer)

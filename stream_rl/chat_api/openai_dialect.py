@@ -30,7 +30,7 @@ class _Tool(msgspec.Struct):
 
 
 class _Request(msgspec.Struct):
-    """Sampling settings are not here, since the run's own are used."""
+    """Sampling settings are not here, since only a gateway heeds them."""
 
     messages: list[dict[str, Any]]
     tools: list[_Tool] | None = None

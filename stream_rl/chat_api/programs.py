@@ -200,7 +200,7 @@ class _Play:
             self._deadline.renew()
             yield
 
-    async def _on_turn(self, answer: Answer, turn: Turn) -> None:
+    async def _on_turn(self, answer: Answer, choice: int, turn: Turn) -> None:
         assert turn.message is not None and turn.tokens is not None
         said = [dict(message) for message in (*answer.prompt.messages, turn.message)]
         self._trajectory.steps.append(Step(said, turn.message.get("reasoning_content", ""), model_response=turn.text))

@@ -72,9 +72,7 @@ async def serve(
         await asyncio.shield(helpers)
 
     # They outlive the server, so that its last replies are logged too.
-    helpers = asyncio.create_task(
-        run_all([recorder.run(), model.run(), traffic.keep_episodes_open(), watch_topics(log, config)])
-    )
+    helpers = asyncio.create_task(run_all([recorder.run(), model.run(), watch_topics(log, config)]))
     try:
         await run_beside(answer(), until_one_fails())
     finally:

@@ -6,7 +6,7 @@ connection has got a tick through.
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NoReturn
 
 from stream_rl.broker.batching import BatchingWriter
@@ -30,13 +30,13 @@ class Recorder:
     async def run(self) -> None:
         await through_outages(self._session)
 
-    async def write(self, topic: str, value: bytes) -> bool:
+    async def write(self, topic: str, values: Sequence[bytes]) -> bool:
         """Return whether the broker acknowledged it. If not, it may be in the log all the same."""
         if (writer := self._writer) is None:
             return False
         try:
             async with asyncio.timeout(WRITE_DEADLINE):
-                await writer.write([Message(topic, value, partition=0)])
+                await writer.write([Message(topic, value, partition=0) for value in values])
         except (TimeoutError, StreamRLError) as error:
             if self._writer is writer:
                 self._writer = None
@@ -44,9 +44,6 @@ class Recorder:
                 self._failures.put_nowait(str(error) or f"The broker did not answer within {WRITE_DEADLINE:g} s.")
             return False
         return True
-
-    async def keep_open(self, episodes: Iterable[str]) -> None:
-        await asyncio.gather(*(self.write(self.topics.live, LIVE.encode(Tick(episode))) for episode in episodes))
 
     async def _session(self) -> NoReturn:
         """The tick also tells the learner that the run has a gateway."""

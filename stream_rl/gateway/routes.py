@@ -6,7 +6,6 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-import msgspec
 from aiohttp import web
 
 from stream_rl.chat_api.answer import Answer
@@ -14,10 +13,11 @@ from stream_rl.chat_api.bodies import Bodies
 from stream_rl.chat_api.calls import ApiError, Call
 from stream_rl.chat_api.server import CHAT_PATHS, ChatRoutes, json_response, keys_in
 from stream_rl.config.keys import API_KEY, REWARD_KEY, Keys
+from stream_rl.gateway.feedback import read_feedback
 from stream_rl.gateway.metrics import GatewayMetrics
 from stream_rl.gateway.recorder import Recorder
 from stream_rl.gateway.traffic import Traffic
-from stream_rl.stream.live_events import LONGEST_ID, decode_reward
+from stream_rl.stream.live_events import LONGEST_ID
 from stream_rl.stream.topics import Topics
 from stream_rl.telemetry.server import health_of
 
@@ -62,14 +62,11 @@ class GatewayRoutes:
     async def _reward(self, request: web.Request) -> web.Response:
         """Without a key of its own, it takes that of the chat routes."""
         _require(self._keys.rewards or self._keys.chat, REWARD_KEY if self._keys.rewards else API_KEY, request)
-        try:
-            with contextlib.ExitStack() as holding:
-                reward = decode_reward(await self._bodies.read(request, holding))
-        except ValueError as error:
-            raise ApiError(400, f"The request's body was refused, because {error}.") from None
-        if not await self._recorder.write(self._topics.rewards, encoded := msgspec.json.encode(reward)):
-            raise ApiError(503, "The broker is away. Send the reward again, with an id so that it counts once.")
-        return json_response(msgspec.json.decode(encoded))
+        with contextlib.ExitStack() as holding:
+            posted = read_feedback(await self._bodies.read(request, holding))
+            if not await self._recorder.write(self._topics.rewards, posted.records):
+                raise ApiError(503, "The broker is away. Send the reward again, with an id so that it counts once.")
+        return json_response(posted.answer)
 
     async def _health(self, request: web.Request) -> web.Response:
         return health_of(self._metrics)

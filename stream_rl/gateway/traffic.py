@@ -7,10 +7,7 @@ one of a single call: any gateway would apply it alike.
 import asyncio
 import secrets
 from dataclasses import replace as replaced
-from typing import Annotated, NamedTuple, NoReturn
-
-import msgspec
-from msgspec import Meta
+from typing import NamedTuple
 
 from stream_rl.chat_api.answer import Answer
 from stream_rl.chat_api.calls import ApiError, Call, decoded, unsupported
@@ -23,26 +20,13 @@ from stream_rl.gateway.metrics import GatewayMetrics
 from stream_rl.gateway.model import ServedModel
 from stream_rl.gateway.recorder import Recorder
 from stream_rl.gateway.reply_log import ReplyLog
-from stream_rl.inference.vllm.settings import HIGHEST_TEMPERATURE
+from stream_rl.gateway.settings import CallSettings
 from stream_rl.rollout.dialogue import TokenDialogue, TokenPolicy, Turn
 from stream_rl.rollout.transcript import Prompt
-from stream_rl.stream.live_events import MOST_STEPS
+from stream_rl.stream.live_events import MOST_STEPS, Replied
 
 _LARGEST_REMEMBERED = 2 * 2**20
 """A call with a larger body would push many conversations out of memory."""
-_GREEDY_BELOW = 1e-3
-
-
-class _OwnSettings(msgspec.Struct):
-    """Those of a call that is not trained on."""
-
-    temperature: Annotated[float, Meta(ge=0, le=HIGHEST_TEMPERATURE)] | None = None
-    """The limit is vLLM's and OpenAI's. It holds on any sampler, so that gateways answer alike."""
-    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
-    seed: int | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
 
 
 class _LiveDialogue(TokenDialogue):
@@ -57,6 +41,8 @@ class _LiveDialogue(TokenDialogue):
 class _Arrival(NamedTuple):
     time: float
     episode: str
+    sampling: Sampling
+    user: str
 
 
 class Traffic:
@@ -89,8 +75,11 @@ class Traffic:
             raise ApiError(
                 429, f"This gateway holds {most} replies at most (serve.max_queue).", code="rate_limit_exceeded"
             )
-        arrived = self._now()
-        memory = self._logged(episode, len(body)) if call.may_be_logged else self._unlogged(decoded(body, _OwnSettings))
+        arrived, settings = self._now(), decoded(body, CallSettings)
+        if settings.penalties and not call.may_be_logged:
+            raise unsupported(settings.penalties[0], settings.penalties[0])
+        call = replaced(call, sampling=(sampling := settings.sampling(self._temperature)), seed=settings.seed)
+        memory = self._logged(episode, len(body)) if call.may_be_logged else self._new(None)
         try:
             answer = memory.conversation.answer(call, body, is_retry=is_retry)
         finally:
@@ -99,49 +88,37 @@ class Traffic:
             answer.receipt = answer.receipt._replace(version=self._model.version)
             is_hopeless = call.stream and not self._recorder.connected.is_set()  # a stream must say so in advance
             answer.headers["X-Logged"] = "true" if call.may_be_logged and not is_hopeless else "false"
-            self._under_way[answer] = _Arrival(arrived, episode if call.may_be_logged else "")
+            if settings.penalties:  # many applications always send one, and a refusal would shut them out
+                answer.headers["X-Ignored"] = ", ".join(settings.penalties)
+            self._under_way[answer] = _Arrival(arrived, episode, sampling, settings.end_user)
             self._count(call.choices)
             answer.task.add_done_callback(lambda _: self._done(answer, call, memory))
         return answer
-
-    async def keep_episodes_open(self) -> NoReturn:
-        """Tell the log which episodes have a call under way, so that a slow reply does not find its own settled."""
-        while True:
-            await asyncio.sleep(max(0.05, self._serve.reward_window / 4))
-            await self._recorder.keep_open({arrival.episode for arrival in self._under_way.values()} - {""})
 
     def _logged(self, episode: str, size: int) -> Memory:
         remembered_as = episode if size <= _LARGEST_REMEMBERED else ""
         memory = self._memories.recall(remembered_as, now := self._now())
         if memory is None or (memory.replies and memory.replies.steps >= MOST_STEPS):
-            sampling = Sampling(self._temperature)
-            replies = ReplyLog(self._recorder, self._serve.reward_window, sampling)
-            memory = self._new(sampling, None, episode, replies)
+            memory = self._new(ReplyLog(self._recorder, self._serve.reward_window))
         if remembered_as:
             self._memories.keep(episode, memory, now)
         return memory
 
-    def _unlogged(self, own: _OwnSettings) -> Memory:
-        for name in ("frequency_penalty", "presence_penalty"):
-            if getattr(own, name):
-                raise unsupported(name, name)
-        temperature = self._temperature if own.temperature is None else own.temperature
-        is_greedy = temperature < _GREEDY_BELOW or own.top_p == 0
-        sampling = Sampling(0.0) if is_greedy else Sampling(temperature, own.top_p or 1.0, max(0, own.top_k or 0))
-        return self._new(sampling, own.seed, "", None)
-
-    def _new(self, sampling: Sampling, seed: int | None, episode: str, log: ReplyLog | None) -> Memory:
-        async def on_turn(answer: Answer, turn: Turn) -> None:
+    def _new(self, log: ReplyLog | None) -> Memory:
+        async def on_turn(answer: Answer, choice: int, turn: Turn) -> None:
             assert turn.tokens is not None
             answer.receipt = answer.receipt._replace(version=turn.tokens.version)
             if log is not None:
-                id, seconds = answer.receipt.id, self._now() - self._under_way[answer].time
-                if not await log.write(episode or id, id, answer.prompt, turn.tokens, seconds):
+                id, (arrived, episode, sampling, user) = answer.receipt.id, self._under_way[answer]
+                reply = Replied(
+                    episode or id, id, "", 0, turn.tokens, self._now() - arrived, sampling, choice, user=user
+                )
+                if not await log.write(reply, answer.prompt):
                     answer.headers["X-Logged"] = "false"
                     self._metrics.unlogged.inc()
 
-        seeds = [secrets.randbits(64) if seed is None else seed % 2**64]
-        return Memory(Conversation(_LiveDialogue(self._policy, sampling, seeds), on_turn), log)
+        dialogue = _LiveDialogue(self._policy, Sampling(self._temperature), [secrets.randbits(64)])
+        return Memory(Conversation(dialogue, on_turn), log)
 
     def _done(self, answer: Answer, call: Call, memory: Memory) -> None:
         self._memories.recount(self._under_way.pop(answer).episode, memory)

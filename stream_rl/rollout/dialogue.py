@@ -74,6 +74,8 @@ class Wishes(NamedTuple):
     """These are cut from it."""
     listen: Callable[[str], bool] | None = None
     """It is given the text so far whenever that grows, and returns True to end the reply there."""
+    sampling: Sampling | None = None
+    seed: Sequence[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -147,7 +149,11 @@ class TokenDialogue:
         else:
             watch = _Watcher(chat, stops, wishes.listen) if stops or wishes.listen else None
             request = self._request._replace(
-                prompt=prompt.tokens.tolist(), max_tokens=allowed, seed=(*self._request.seed, number), watch=watch
+                prompt=prompt.tokens.tolist(),
+                max_tokens=allowed,
+                sampling=wishes.sampling or self._request.sampling,
+                seed=wishes.seed or (*self._request.seed, number),
+                watch=watch,
             )
             began = asyncio.get_running_loop().time()
             reply = await self.policy.sampler.generate(request)

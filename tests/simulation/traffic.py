@@ -14,6 +14,7 @@ from stream_rl.gateway.recorder import Recorder
 from stream_rl.gateway.reply_log import ReplyLog
 from stream_rl.rollout.dialogue import Limits, TokenDialogue, TokenPolicy, Wishes
 from stream_rl.runtime.concurrency import run_all
+from stream_rl.stream.live_events import Replied
 from tests.simulation import doubles
 
 WINDOW = 1.0
@@ -36,12 +37,12 @@ class Gateway:
         """The reply's text, and whether it was logged."""
         if episode not in self.memories:
             dialogue = TokenDialogue(TokenPolicy(self.sampler, doubles.Chat(), Limits(100, 100)), Sampling(), [0])
-            self.memories[episode] = dialogue, ReplyLog(self.recorder, WINDOW, Sampling())
+            self.memories[episode] = dialogue, ReplyLog(self.recorder, WINDOW)
         dialogue, replies = self.memories[episode]
         prompt = dialogue.transcript.prompt(list(messages), (), "".join(messages))
         turn = await dialogue.answer(prompt, Wishes())
         self.world.users.seen[reply] = prompt.tokens.tobytes() + turn.tokens.reply
-        return turn.text, await replies.write(episode, reply, prompt, turn.tokens, 0.0)
+        return turn.text, await replies.write(Replied(episode, reply, "", 0, turn.tokens, 0.0, Sampling()), prompt)
 
 
 @dataclass

@@ -34,7 +34,7 @@ class _Sampled(NamedTuple):
 
 class DemonstrationWriter:
     def __init__(self, tokenizer: Any, *, disable_thinking: bool = False) -> None:
-        self._chat = chat = ChatFormat(tokenizer, disable_thinking=disable_thinking, date=DATE)
+        self.chat = chat = ChatFormat(tokenizer, disable_thinking=disable_thinking, date=DATE)
         before, _, _ = chat.render(_EXCHANGE, open_a_reply=False).rpartition(_EXCHANGE[-1]["content"])
         self._space = " " * before.endswith(" ")
         """Mistral's first template puts one before each reply."""
@@ -45,7 +45,7 @@ class DemonstrationWriter:
         if not steps:
             return {}
         *_, tokens = tokens_of(steps)
-        prompt = self._chat.decode_as_rendered(tokens[: len(tokens) - steps[-1].sampled].tolist())
+        prompt = self.chat.decode_as_rendered(tokens[: len(tokens) - steps[-1].sampled].tolist())
         listed = tools_listed_in(without_breaks(prompt))
         # An agent may list its tools in its own system prompt, and the template was then given none.
         readings = (self._read(prompt, tools, steps) for tools in [listed] * bool(listed) + [[]])
@@ -56,11 +56,11 @@ class DemonstrationWriter:
             | ({"weight": int(index in read.trained)} if message["role"] == "assistant" else {})
             for index, message in enumerate(read.messages)
         ]
-        exact = ExactTokens(bare, digest_of(read, bare, self._chat))
+        exact = ExactTokens(bare, digest_of(read, bare, self.chat))
         return {"messages": messages, "tools": read.tools, "exact_tokens": exact}
 
     def _read(self, prompt: str, tools: Schemas, steps: Sequence[TokenStep]) -> Demonstration | None:
-        chat = self._chat
+        chat = self.chat
         sampled = [self._sampled(step, tokens.tolist()) for step, tokens in zip(steps, tokens_of(steps), strict=True)]
         ends = frozenset(token for reply in sampled for token in chat.control_tokens_in(reply.end))
         if (turns := self._splitter(json.dumps(tools), ends).split(prompt)) is None:
@@ -83,8 +83,8 @@ class DemonstrationWriter:
 
     def _sampled(self, step: TokenStep, tokens: list[int]) -> _Sampled:
         start, end = len(tokens) - step.sampled, len(tokens) - (not step.cut_off)
-        begun = self._chat.reasoning_opened_by(self._chat.decode(tokens[:start][-_OPENING_TOKENS:]))
-        return _Sampled(begun, self._chat.decode(tokens[start:end]), self._chat.decode(tokens[end:]))
+        begun = self.chat.reasoning_opened_by(self.chat.decode(tokens[:start][-_OPENING_TOKENS:]))
+        return _Sampled(begun, self.chat.decode(tokens[start:end]), self.chat.decode(tokens[end:]))
 
     def _earlier(self, text: str, sampled: list[_Sampled], tools: Schemas) -> _Message:
         """A reply in the prompt. If it is among the `sampled`, that one and the later ones are taken from the list."""
@@ -98,10 +98,10 @@ class DemonstrationWriter:
         return shown | {"weight": 0}
 
     def _reply(self, reply: _Sampled, tools: Schemas) -> _Message:
-        start, end = self._chat.reasoning_tags
+        start, end = self.chat.reasoning_tags
         never_reasoned = reply.end and reply.begun.strip() == start and end not in reply.text
         text = reply.text if never_reasoned else (reply.begun + reply.text).removeprefix(end)
-        message = message_of(self._chat.replies.parse(text.removeprefix(self._space), "", tools), None)
+        message = message_of(self.chat.replies.parse(text.removeprefix(self._space), "", tools), None)
         for call in message.get("tool_calls", ()):
             del call["id"]  # the reader gives each call an id of its own, and its result the same
         return message

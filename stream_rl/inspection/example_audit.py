@@ -70,7 +70,8 @@ def _fault(pointer: LivePointer, recount: Recount, sent: Mapping[int, Sent]) -> 
     credited = (reply for reply, advantage in zip(replies, pointer.advantages or (), strict=False) if advantage)
     if not all(_may_be_credited(reply, named) for reply in credited):
         return "with credit for a reply that their feedback was not about"
-    if ratings and (pointer.reward is None or not math.isclose(pointer.reward, math.fsum(ratings), abs_tol=1e-9)):
+    rounding = 1e-9 * max(map(abs, ratings), default=0.0)
+    if ratings and (pointer.reward is None or abs(pointer.reward - math.fsum(ratings)) > rounding):
         return "with another reward than they got"
     return ""
 
@@ -84,6 +85,6 @@ def _named_in(episode: LiveEpisode, sent: Sent, recount: Recount) -> list[list[R
 def _may_be_credited(reply: Reply, named: list[Reply]) -> bool:
     """Only a reply of an earlier call can have led to one that is named."""
     return any(
-        other is reply or (other.id != reply.id and (reply.ended, reply.offset) < (other.ended, other.offset))
+        other is reply or (other.id != reply.id and (reply.offset < other.offset or reply.ended < other.ended))
         for other in reversed(named)
     )

@@ -138,7 +138,7 @@ class LiveAuditor:
         undecided, deleted = len(outcomes.undecided()), len(gone)
         if oldest > history.feedback_until and (history.feedback_until or not history.closed_until):
             deleted = max(0, history.waiting - undecided) + oldest - history.feedback_until
-        elif oldest > history.counted_until:
+        elif oldest > history.before.feedback_until:
             deleted = max(deleted, numbered - accounted, history.waiting - undecided)
         lost = max(0, undecided + deleted - history.waiting)
         outcomes.mark_lost(lost - deleted)

@@ -106,10 +106,7 @@ class LiveReader:
 
     def _pointer(self, standing: Standing) -> LivePointer:
         """Nothing is trained here, so it does not matter what stands in for a missing sampling."""
-        replies, chains = standing.episode.replies, dict[str, list[Reply]]()
-        for reply in sorted(replies, key=lambda reply: -reply.index):  # a step must follow the one that it continues
-            chains.setdefault(reply.chain, []).append(reply)
-        offsets = [chains[reply.chain].pop().offset for reply in replies[:MOST_STEPS]]
+        offsets = sorted(reply.offset for reply in standing.episode.replies)[:MOST_STEPS]
         ratings = [rating for _, rating in self._verdicts(standing, ratings_only=True)]
         return LivePointer(offsets, Sampling(), math.fsum(ratings) if ratings else None, list(standing.feedback))
 

@@ -6,7 +6,7 @@ earlier reply was read under, so a changed `serve.reward_window` regroups nothin
 """
 
 import bisect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -101,7 +101,12 @@ class Recount:
     def _named_by_episode_id(self, id: str, time: float) -> Named | None:
         for episode in reversed(self.episodes(id)):
             if episode.began <= time:
-                return Named(episode, (reply for reply in episode.replies if reply.began <= time))
+                return Named(episode, _of_calls_begun(episode, time))
         first = min(self.by_episode_id[id], key=attrgetter("began"))
         is_soon = first.began < time + self._window_at(first.offset)
         return Named(self.episode_of(first), self._choices[first.id]) if is_soon else None
+
+
+def _of_calls_begun(episode: LiveEpisode, time: float) -> Iterator[Reply]:
+    calls = {reply.id for reply in episode.replies if reply.began <= time}
+    yield from (reply for reply in episode.replies if reply.id in calls)

@@ -1,16 +1,14 @@
 """What the ledger says was decided about each live episode and each piece of feedback, from a snapshot on."""
 
 import bisect
-import zlib
 from collections import Counter
 from operator import itemgetter
 
 import msgspec
-import numpy as np
 
 from stream_rl.stream.examples import LivePointer, Result
 from stream_rl.stream.ledger_events import LedgerEvent, RunOpened, RunSnapshot, Skipped, Updated
-from stream_rl.stream.traffic_state import FeedbackState, TrafficProgress, TrafficState, results_in
+from stream_rl.stream.traffic_state import TrafficProgress, TrafficState, results_in
 
 
 class Take(msgspec.Struct, frozen=True, gc=False):
@@ -27,12 +25,10 @@ class TrafficHistory:
 
     def __init__(self, start: RunSnapshot | None, window: float) -> None:
         self.before = before = start.state.traffic if start else TrafficState()
-        feedback = start.feedback if start else FeedbackState()
-        self.counted_until = max(before.feedback_until, feedback.rewards_from)
-        """The snapshot's totals cover the feedback before this offset, but for `was_waiting`."""
-        steps = np.frombuffer(zlib.decompress(feedback.waiting) if feedback.waiting else b"", "<u8")
-        self.was_waiting: set[int] = set(np.cumsum(steps).tolist())
-        self.feedback_until, self.waiting = self.counted_until, len(self.was_waiting)
+        waiting = start.feedback.offsets.tolist() if start else []
+        self.was_waiting = {offset for offset in waiting if offset < before.feedback_until}
+        """The snapshot's totals cover all other feedback before its `feedback_until`."""
+        self.feedback_until, self.waiting = before.feedback_until, before.waiting
         self.silence_from, self.closed_until = before.silence_from, before.closed_until
         self.takes: list[Take] = []
         self.decided: dict[int, str] = {}
@@ -48,7 +44,7 @@ class TrafficHistory:
             self._window = event.reward_window
         if not isinstance(event, Updated | Skipped) or (progress := event.traffic) is None:
             return
-        self.feedback_until, self.waiting = max(self.counted_until, progress.feedback_until), progress.waiting
+        self.feedback_until, self.waiting = progress.feedback_until, progress.waiting
         self.silence_from = progress.silence_from
         if self._windows and self._windows[-1][1] == progress.window:
             self._windows.pop()
@@ -73,7 +69,7 @@ class TrafficHistory:
 
     def is_counted(self, offset: int) -> bool:
         """Whether this feedback had its outcome before the snapshot, which does not say what that was."""
-        return offset < self.counted_until and offset not in self.was_waiting
+        return offset < self.before.feedback_until and offset not in self.was_waiting
 
     def window_at(self, offset: int) -> float:
         era = bisect.bisect_right(self._windows, offset, key=itemgetter(0))

@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 
 from stream_rl.config import Config
 from stream_rl.config.run_folder import RunFolder
+from stream_rl.data.messages import Message
 from stream_rl.episodes import TOKEN, TokenStep, common_prefix, pack, tokens_of
 from stream_rl.model.adapters import is_adapter
 from stream_rl.model.hub import fetch_model
@@ -98,8 +99,11 @@ class TurnReader:
         """The keys that make a line of `inspect --json` a demonstration of the steps at these indexes."""
         return self._writer.row(steps if len(kept) == len(steps) else _only(steps, set(kept)))
 
-    def correction_tokens(self, *arguments: Any) -> Any:
-        return self._writer.correction_tokens(*arguments)
+    def correction_tokens(self, prompt: list[int], said: list[int], correction: Message) -> tuple[list[int], list[int], bool]:
+        """As the learner writes one. The chat template is loaded only if there is a correction."""
+        from stream_rl.rollout.demonstration import correction_tokens
+
+        return correction_tokens(self._writer.chat, prompt, said, correction)
 
     @cached_property
     def _writer(self) -> "DemonstrationWriter":

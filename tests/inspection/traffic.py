@@ -1,9 +1,7 @@
 """A log of live traffic that is written by hand, with the times and the ledger that a test wants."""
 
 import json
-import zlib
 
-import numpy as np
 from msgspec.structs import replace
 
 from stream_rl.broker.log import Message
@@ -85,8 +83,7 @@ class Traffic:
 
     async def trim(self, live_from, rewards_from, waiting=()):
         ledger = await Ledger.read(self.log, TOPICS)
-        packed = zlib.compress(np.diff([0, *waiting]).astype("<u8").tobytes())
-        feedback = FeedbackState(ledger.traffic.feedback_until, packed, live_from, rewards_from)
+        feedback = FeedbackState.of(ledger.traffic.feedback_until, waiting, live_from, rewards_from)
         snapshot = RunSnapshot(ledger.state(), TasksState(), DeadLettersState(), ledger.next_offset, feedback)
         self.write(TOPICS.weights, LEDGER.encode(snapshot), key=SNAPSHOT_KEY)
         starts = {TOPICS.weights: ledger.next_offset, TOPICS.live: live_from, TOPICS.rewards: rewards_from}

@@ -170,7 +170,8 @@ async def _list_episodes(
         turns, served = TurnReader.from_config(config), []
         tasks = await readers.enter_async_context(EpisodeReader.open(log, topics))
         if wanted.live is not False and await has_topic(log, topics.live):
-            served.append(await readers.enter_async_context(LiveReader.open(log, topics, config.serve)))
+            opening = LiveReader.open(log, topics, config.serve.reward_window, config.serve.unrated)
+            served.append(await readers.enter_async_context(opening))
         if update:
             taken = taken_by(log, topics, update, turns)
             past: list[AsyncIterator[FoundEpisode]] = [(served[0].described(f) if served else f async for f in taken)]

@@ -81,7 +81,7 @@ class LiveAuditor:
         self._breaches = breaches
         self._gate = GateCheck(start.state if start else RunState(), breaches)
         self._history = TrafficHistory(start, serve.reward_window)
-        self._outcomes = LiveOutcomes(self._history, serve)
+        self._outcomes = LiveOutcomes(self._history, serve.unrated)
 
     def add(self, event: LedgerEvent) -> None:
         self._gate.add(event)
@@ -152,14 +152,14 @@ class LiveAuditor:
             states |= standing.feedback
             if not self._is_in_the_snapshot(standing):
                 counts[standing.outcome] += 1
-            elif standing.outcome == "open" or not {None, "closed"} & {*standing.feedback.values()}:
+            elif not (standing.has_ended and standing.had_a_turn_before_the_snapshot):
                 earlier[standing.outcome] += 1
         worst_first = sorted(outcomes.takes_of_deleted, key=lambda take: -RESULTS.index(take.result))
         for first, result in {take.pointer.offsets[0]: take.result for take in worst_first}.items():
             (earlier if first < before.until else counts)[result] += 1
-        for result in ("abandoned", "failed"):
-            moved = min(counts["expired"], self._history.closed_untaken[result])
-            counts.update({"expired": -moved, result: moved})
+        for outcome in ("abandoned", "failed"):  # the ledger has only the number of such closed episodes
+            moved = min(counts["expired"], self._history.closed_untaken[outcome])
+            counts.update({"expired": -moved, outcome: moved})
         # A snapshot counts an episode as often as it was taken, so its results may come to more than its episodes.
         left = before.episodes
         for outcome in ("open", "lost", *RESULTS, "abandoned", "expired"):
@@ -168,7 +168,7 @@ class LiveAuditor:
         return counts + Counter(unrated=left), states
 
     def _is_in_the_snapshot(self, standing: Standing) -> bool:
-        """One that was taken while episodes were being closed counts those that had ended, and not those begun."""
+        """A snapshot counts the episodes that had begun. One from when they were closed counts those that had ended."""
         before = self._history.before
         pick = max if before.closed_until == before.until else min
         return bool(before.until) and pick(reply.offset for reply in standing.episode.replies) < before.until

@@ -10,7 +10,6 @@ import msgspec
 
 from stream_rl.batching.fetch import live_example, read_replies
 from stream_rl.broker.log import Log, Reader, Record
-from stream_rl.config.serving import ServeConfig
 from stream_rl.episodes import Sampling
 from stream_rl.inspection.episodes import Filter, FoundEpisode, LiveFacts
 from stream_rl.inspection.live_outcomes import SHOWN, LiveOutcomes, Standing
@@ -25,6 +24,7 @@ from stream_rl.stream.live_events import MOST_STEPS, Stamp
 from stream_rl.stream.snapshots import snapshots
 from stream_rl.stream.topics import Topics
 
+_ALL = Filter()
 _AT_ONCE = 2000
 """How many episodes' tokens are held in memory."""
 
@@ -38,13 +38,15 @@ class LiveReader:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def open(cls, log: Log, topics: Topics, serve: ServeConfig) -> AsyncIterator["LiveReader"]:
-        """It has read all that the log holds by then, but for the tokens."""
+    async def open(
+        cls, log: Log, topics: Topics, window: float, unrated: str | float = "auto"
+    ) -> AsyncIterator["LiveReader"]:
+        """It has read all that the log holds by then, but for the tokens. The last two are the keys of `serve`."""
         start = None
         if (await log.held_offsets(topics.weights))[0].start:
             async with contextlib.aclosing(snapshots(log, topics.weights)) as oldest_first:
                 start = await anext(oldest_first, None)
-        outcomes = LiveOutcomes(history := TrafficHistory(start, serve.reward_window), serve)
+        outcomes = LiveOutcomes(history := TrafficHistory(start, window), unrated)
         starts = {topics.weights: start.ledger_from if start else 0, topics.rewards: 0, topics.live: 0}
         async with contextlib.AsyncExitStack() as stack:
             reader = cls(log, topics, outcomes, readers := {})
@@ -56,7 +58,7 @@ class LiveReader:
             outcomes.mark_lost(len(outcomes.undecided()) - history.waiting)
             yield reader
 
-    def past(self, wanted: Filter) -> AsyncIterator[FoundEpisode]:
+    def past(self, wanted: Filter = _ALL) -> AsyncIterator[FoundEpisode]:
         """`wanted` spares the reading of some episodes' tokens. The caller still has to apply it."""
         return self._with_tokens(self._outcomes.standings(self._outcomes.recount.by_episode_id), wanted)
 
@@ -132,7 +134,8 @@ class LiveReader:
             sent = self._outcomes.sent[offset]
             feedback.append(_as_sent(sent.record) | {"outcome": state and SHOWN[state], "time": as_iso(sent.time)})
         # What an update made of it before the log was trimmed is no longer known.
-        is_unknown = standing.outcome == "unrated" and standing.last_offset < self._outcomes.history.before.until
+        may_be_taken = standing.outcome == "unrated" or standing.had_a_turn_before_the_snapshot
+        is_unknown = may_be_taken and not standing.takes and standing.last_offset < self._outcomes.history.before.until
         return LiveFacts(
             user=next((reply.user for reply in standing.episode.replies if reply.user), None),
             settled=standing.has_ended,

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 import msgspec
 
 from stream_rl.broker.log import Record
-from stream_rl.config.serving import ServeConfig
 from stream_rl.inspection.recount import LiveEpisode, Recount, Reply
 from stream_rl.inspection.traffic_history import Take, TrafficHistory
 from stream_rl.stream.feedback import decode_feedback
@@ -49,6 +48,10 @@ class Standing:
     outcome: str = "open"
 
     @property
+    def had_a_turn_before_the_snapshot(self) -> bool:
+        return any(state in (None, "closed") for state in self.feedback.values())
+
+    @property
     def last_offset(self) -> int:
         return max(reply.offset for reply in self.episode.replies)
 
@@ -56,14 +59,14 @@ class Standing:
 class LiveOutcomes:
     """Read the ledger first, then `rewards`, then `live`, so that whatever a record points to is there."""
 
-    def __init__(self, history: TrafficHistory, serve: ServeConfig) -> None:
+    def __init__(self, history: TrafficHistory, unrated: str | float) -> None:
         self.history = history
         self.recount = Recount(history.window_at)
         self.sent: dict[int, Sent] = {}
         self.lost: set[int] = set()
         self.replies_by_version = Counter[int]()
         self.takes_of_deleted: list[Take] = []
-        self._takes_all_silence = not isinstance(serve.unrated, str)
+        self._takes_all_silence = not isinstance(unrated, str)
         self._by_target: dict[str, list[Sent]] = {}
         self._takes: dict[str, list[tuple[Reply, Take]]] = {}
         self._placed_takes = 0

@@ -46,7 +46,7 @@ ROW = {"reward": 0.5, "trained": 1, "no_signal": 0, "failed": 0, "end_reasons": 
 SCRIPT = [  # round, task, replies
     (Round(0, True), {"question": f"held out {HOSTILE}"}, [HOSTILE]),
     (Round(0), {"question": f"first {HOSTILE}"}, [CALL, r"\boxed{42}"]),
-    (Round(1), {"question": "second", "notes": {"tags": ["é rare"]}}, [r"\boxed{7}"]),
+    (Round(1), {"question": "second", "data_source": "notes", "notes": {"tags": ["é rare"]}}, [r"\boxed{7}"]),
     (Round(2), {"question": "third"}, [CALL] * 2),
     (Round(3), {"question": "fourth"}, [SamplerError(HOSTILE)]),
     (Round(4, True), {"question": f"held out {HOSTILE}"}, [r"\boxed{42}"]),
@@ -146,6 +146,10 @@ async def test_a_rewritten_history_is_marked():
         (Filter(version=0), "v0 b0"),
         (Filter(end_reason=EndReason.STEP_LIMIT), "b2"),
         (Filter(validation=True), "v0 v4"),
+        (Filter(source="notes"), "b1"),
+        (Filter(user="ada"), ""),
+        (Filter(until=0), ""),
+        (Filter(since=0, version=0), "v0 b0"),
     ],
 )
 async def test_filters(make_config, wanted, groups):

@@ -1,8 +1,8 @@
 """The source whose examples gateways write: live episodes, with the feedback that they got.
 
-    indexer.py   copies `live` and `rewards` into the index (index.py), where feedback waits (waiting.py)
-    backlog.py   picks the feedback whose turn it is, and finds its episodes (matching.py)
-    lessons.py   makes examples of them
+    feedback/indexer.py   copies `live` and `rewards` into the index (index.py), where feedback waits (waiting.py)
+    feedback/backlog.py   picks the feedback whose turn it is, and finds its episodes (matching.py)
+    feedback/lessons.py   makes examples of them
 
 Only the ledger says what has an outcome. A piece of feedback that is taken or passed over stays in the waiting table
 until the ledger has that, so a snapshot always lists it, and a learner that dies in between finds it waiting again.
@@ -16,16 +16,16 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from stream_rl.batching.backlog import DAY, Backlog, Decisions, Turn
 from stream_rl.batching.batcher import Batch, Readiness
 from stream_rl.batching.dead_letters import DeadLetterWriter
+from stream_rl.batching.feedback.backlog import DAY, Backlog, Decisions, Turn
+from stream_rl.batching.feedback.index import Index
+from stream_rl.batching.feedback.indexer import Indexer
+from stream_rl.batching.feedback.lessons import Lessons
+from stream_rl.batching.feedback.matching import LiveEpisode, Matcher
+from stream_rl.batching.feedback.silence import Silence
+from stream_rl.batching.feedback.waiting import Waiting
 from stream_rl.batching.fetch import EncodeCorrection
-from stream_rl.batching.index import Index
-from stream_rl.batching.indexer import Indexer
-from stream_rl.batching.lessons import Lessons
-from stream_rl.batching.matching import LiveEpisode, Matcher
-from stream_rl.batching.silence import Silence
-from stream_rl.batching.waiting import Waiting
 from stream_rl.config.serving import ServeConfig
 from stream_rl.episodes import Sampling
 from stream_rl.runtime.concurrency import run_beside

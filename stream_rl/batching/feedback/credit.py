@@ -8,8 +8,8 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from stream_rl.batching.feedback.index import Reply
 from stream_rl.batching.fetch import steps_of
-from stream_rl.batching.index import Reply
 from stream_rl.episodes import TOKEN, tokens_of
 from stream_rl.stream.live_events import Replied
 

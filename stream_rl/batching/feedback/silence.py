@@ -6,9 +6,9 @@ the same version and time, however late the rating came. With a number, each sil
 
 from collections.abc import Callable, Collection, Iterator
 
-from stream_rl.batching.backlog import OFFSETS_AN_UPDATE
-from stream_rl.batching.index import Index, Reply
-from stream_rl.batching.matching import LiveEpisode, Matcher
+from stream_rl.batching.feedback.backlog import OFFSETS_AN_UPDATE
+from stream_rl.batching.feedback.index import Index, Reply
+from stream_rl.batching.feedback.matching import LiveEpisode, Matcher
 
 _NEIGHBOURS = 32
 _MOST_BEHIND = 20_000

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stream_rl.batching.index import Index, Reply, key_of
+from stream_rl.batching.feedback.index import Index, Reply, key_of
 from stream_rl.stream.feedback import Feedback
 from stream_rl.stream.live_events import split_target
 

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stream_rl.batching.index import key_of
-from stream_rl.batching.matching import LiveEpisode, Matcher, Named, Piece, standing_among
-from stream_rl.batching.waiting import Waiting
+from stream_rl.batching.feedback.index import key_of
+from stream_rl.batching.feedback.matching import LiveEpisode, Matcher, Named, Piece, standing_among
+from stream_rl.batching.feedback.waiting import Waiting
 from stream_rl.config.serving import ServeConfig
 from stream_rl.stream.live_events import MOST_STEPS, split_target
 from stream_rl.stream.traffic_state import Reason, TrafficState

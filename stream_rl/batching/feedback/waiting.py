@@ -7,8 +7,8 @@ ledger when it starts, which takes a time in proportion to what waits, and not t
 import math
 from collections.abc import Collection, Iterable, Iterator
 
-from stream_rl.batching.index import Index
-from stream_rl.batching.matching import Piece
+from stream_rl.batching.feedback.index import Index
+from stream_rl.batching.feedback.matching import Piece
 from stream_rl.stream.feedback import decode_feedback
 
 # The column `due` is a time by the broker's clock, or one of these.

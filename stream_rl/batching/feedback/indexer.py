@@ -12,8 +12,8 @@ from collections.abc import AsyncIterator, Callable
 from typing import NoReturn, TypeVar
 
 from stream_rl.batching.dead_letters import DeadLetterWriter
-from stream_rl.batching.index import Index
-from stream_rl.batching.waiting import Waiting
+from stream_rl.batching.feedback.index import Index
+from stream_rl.batching.feedback.waiting import Waiting
 from stream_rl.broker.log import Log, Message, Reader, Record, Writer
 from stream_rl.runtime.errors import StreamRLError
 from stream_rl.stream.feedback import decode_feedback

@@ -15,12 +15,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from stream_rl.batching.backlog import OFFSETS_AN_UPDATE, Match, Turn
-from stream_rl.batching.baselines import Baseline
-from stream_rl.batching.credit import Lineage
+from stream_rl.batching.feedback.backlog import OFFSETS_AN_UPDATE, Match, Turn
+from stream_rl.batching.feedback.baselines import Baseline
+from stream_rl.batching.feedback.credit import Lineage
+from stream_rl.batching.feedback.index import Index
+from stream_rl.batching.feedback.matching import LiveEpisode, Named
 from stream_rl.batching.fetch import EncodeCorrection, corrected_example, live_example
-from stream_rl.batching.index import Index
-from stream_rl.batching.matching import LiveEpisode, Named
 from stream_rl.episodes import Sampling
 from stream_rl.stream.examples import Example, LivePointer
 

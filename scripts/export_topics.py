@@ -9,7 +9,7 @@ import yaml
 
 from stream_rl.config.deployment import KafkaConfig
 from stream_rl.data.tasks import MAX_TASK_BYTES, MAX_TASK_DEPTH, RESERVED_KEYS
-from stream_rl.stream import events, ledger_events, live_events, requests, stats
+from stream_rl.stream import events, feedback, ledger_events, live_events, requests, stats
 from stream_rl.stream.topics import Topics
 
 FOLDER = Path(__file__).parent.parent / "topics"
@@ -23,6 +23,7 @@ TASK = {
     "type": "object",
     "properties": dict.fromkeys(RESERVED_KEYS, False),
 }
+ONE_KIND = {"anyOf": [{"required": [kind]} for kind in ("reward", "correction", "better_than")]}
 
 
 def render() -> dict[str, str]:
@@ -33,7 +34,7 @@ def render() -> dict[str, str]:
         topics.steps: ("MessagePack", msgspec.json.schema(events.STEPS.events)),
         topics.weights: ("MessagePack", msgspec.json.schema(ledger_events.LEDGER.events)),
         topics.live: ("MessagePack", msgspec.json.schema(live_events.LIVE.events)),
-        topics.rewards: ("JSON", msgspec.json.schema(live_events.Reward)["$defs"]["Reward"]),
+        topics.rewards: ("JSON", msgspec.json.schema(feedback.Feedback)["$defs"]["Feedback"] | ONE_KIND),
         topics.control: ("JSON", msgspec.json.schema(requests.CONTROL.events)),
         topics.stats: ("JSON", msgspec.json.schema(stats.STATS.events)),
         topics.dead_letters: ("JSON", msgspec.json.schema(events.DEAD_LETTERS.events)),

@@ -99,7 +99,9 @@ class TurnReader:
         """The keys that make a line of `inspect --json` a demonstration of the steps at these indexes."""
         return self._writer.row(steps if len(kept) == len(steps) else _only(steps, set(kept)))
 
-    def correction_tokens(self, prompt: list[int], said: list[int], correction: Message) -> tuple[list[int], list[int], bool]:
+    def correction_tokens(
+        self, prompt: list[int], said: list[int], correction: Message
+    ) -> tuple[list[int], list[int], bool]:
         """As the learner writes one. The chat template is loaded only if there is a correction."""
         from stream_rl.rollout.demonstration import correction_tokens
 

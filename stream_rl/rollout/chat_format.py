@@ -129,6 +129,10 @@ class ChatFormat:
         opening = re.search(rf"(?:{start}\s*(?:{end})?|{end})\s*\Z", prompt[-100:])
         return opening[0] if opening else ""
 
+    def as_plain_text(self, text: str) -> str:
+        """For what a user wrote in an assistant's place. `render` takes an assistant's own control tokens as meant."""
+        return str(_escaped(text, self._control)).replace(_BREAK_MARK, _BREAK)
+
     def control_tokens_in(self, text: str) -> list[str]:
         return self._control.findall(text)
 

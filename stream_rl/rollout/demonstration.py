@@ -83,7 +83,8 @@ def correction_tokens(
     names = sorted({call["function"]["name"] for call in correction.get("tool_calls", ())})
     tools = [{"type": "function", "function": {"name": name, "description": "", "parameters": {}}} for name in names]
     served = chat.decode(prompt[-_ENDING:])
-    ending, reply = _prompt_and_reply(chat, served, correction, tools, follows_a_tool=False)
+    texts = {key: chat.as_plain_text(correction[key]) for key in ("content", "reasoning_content") if key in correction}
+    ending, reply = _prompt_and_reply(chat, served, {**correction, **texts}, tools, follows_a_tool=False)
     tokens = chat.encode(reply)
 
     def meaning(text: str, after: str) -> object:

@@ -22,9 +22,9 @@ from stream_rl.runtime.errors import StreamRLError
 from stream_rl.stream import events, ledger_events
 from stream_rl.stream.events import Try
 from stream_rl.stream.examples import LivePointer, Outcome
-from stream_rl.stream.live_events import LIVE, Replied, Tick
+from stream_rl.stream.live_events import LIVE, Replied, Stamp, Tick
 from stream_rl.stream.requests import CONTROL, RollBack
-from stream_rl.stream.traffic_state import JoinStart, TrafficProgress, TrafficState
+from stream_rl.stream.traffic_state import FeedbackState, TrafficProgress, TrafficState
 from stream_rl.update.checkpoints import Checkpoints
 from tests.support import ROOT
 from tests.support import events as made
@@ -67,24 +67,25 @@ LETTERS = ledger_events.DeadLettersState()
 SAMPLES_2 = [
     ledger_events.RunOpened("run", "model", 8, made.version(2), "learner", schema=2),
     ledger_events.RolledBack(made.version(3, FILES), 1, ["b2-0"], "request", schema=2),
-    ledger_events.RunSnapshot(STATE, TASKS, LETTERS, 12, schema=2),
+    ledger_events.RunSnapshot(STATE, TASKS, LETTERS, 12, FeedbackState(), schema=2),
 ]
-ACCOUNT = TrafficProgress(9, JoinStart(2, 1, ("long",)), 600.0, {"unrated": 2}, 1)
+ACCOUNT = TrafficProgress(9, 600.0, 3, rated=1, skipped={"unrated": 2}, silence_from=9, closes=True)
+RESULTS = TrafficState().results | {"trained": 1}
 SERVED = Outcome("e", "traffic", "reinforce", "traffic", "trained", [LivePointer([4, 8], Sampling(), 1.0, None)])
 VERDICT = ledger_events.Verdict(3, True, 0.9, 0.8, 100, schema=2)
 SERVING = ledger_events.RunState(
     latest=made.version(3, FILES),
-    traffic=TrafficState(9, ACCOUNT.start, [(9, 600.0)], ACCOUNT.results(["trained"]), 1, [(0, 2)]),
+    traffic=TrafficState(9, 0, 9, 9, [(9, 600.0)], episodes=3, rated=1, results=RESULTS, abandoned=[(0, 2)]),
     gate=ledger_events.GateState(made.version(3, FILES), VERDICT, 3, 0),
 )
 LIVE_SAMPLES = {
-    LIVE: [Replied("e", "chatcmpl-1", "thread", 0, SAMPLES["STEPS"][1].step, 0.5), Tick("e")],
+    LIVE: [Replied("e", "chatcmpl-1", "thread", 0, SAMPLES["STEPS"][1].step, 0.5), Tick()],
     ledger_events.LEDGER: [
         ledger_events.RunOpened("run", "model", 1, made.version(0), "learner", "digest", 60.0, schema=2),
         ledger_events.Updated(made.version(1, FILES), [SERVED], STORED, {}, 1, False, ACCOUNT, schema=1),
         ledger_events.Skipped(ACCOUNT, schema=2),
         VERDICT,
-        ledger_events.RunSnapshot(SERVING, TASKS, LETTERS, 12, schema=2),
+        ledger_events.RunSnapshot(SERVING, TASKS, LETTERS, 12, FeedbackState(live_from=2, rewards_from=1), schema=2),
     ],
 }
 
@@ -96,30 +97,40 @@ SOURCE_SAMPLES = {
         ledger_events.Updated(
             made.version(1), [made.outcome("b0-0", "t", "trained", "", [], 0.25)], STORED, {}, schema=1
         ),
-        ledger_events.RunSnapshot(STATE, replace(TASKS, data_sets=[PROGRESS] * 2), LETTERS, 12, schema=2),
+        ledger_events.RunSnapshot(
+            STATE, replace(TASKS, data_sets=[PROGRESS] * 2), LETTERS, 12, FeedbackState(), schema=2
+        ),
     ],
 }
 
 REFUSED = ledger_events.Refused("request", "why")
+READ_ON = TrafficProgress(9, 60.0, 3, 2, {"expired": 1}, 8, {"replaced": [1], "too_old": [4]}, 2, 1, 5, {"": [1.0]})
+WAITING = FeedbackState.of(8, [6, 7], 4, 2)
+(LEARNING := TrafficState()).count(READ_ON)
 SAMPLES_3 = {
     CONTROL: [RollBack("request", "best")],
-    LIVE: [Replied("e", "chatcmpl-1", "chain", 0, SAMPLES["STEPS"][1].step, 0.5, Sampling(0.7))],
+    LIVE: [Replied("e", "chatcmpl-1", "chain", 0, SAMPLES["STEPS"][1].step, 0.5, Sampling(0.7), 1, 2, "user")],
     ledger_events.LEDGER: [
         ledger_events.Updated(
             made.version(1, FILES),
             [
                 made.outcome("b0-0", "t", "trained", "", [Try(3, 1, 0)], 0.5),
                 Outcome("d", "demonstrations", "imitate", "b0-1", "failed", [], [], "why", "b0-1"),
-                replace(SERVED, episodes=[LivePointer([4, 8], Sampling(0.7), 1.0, [2, 3])]),
+                replace(SERVED, episodes=[LivePointer([4, 8], Sampling(0.7), 1.0, [2, 3], [0.5, -1.0])]),
+                replace(SERVED, objective="imitate", episodes=[LivePointer([4], Sampling(), None, [3], None, True)]),
             ],
             {},
             {},
-            traffic=ACCOUNT,
+            traffic=READ_ON,
         ),
-        ledger_events.Skipped(ACCOUNT),
+        ledger_events.Skipped(READ_ON),
         REFUSED,
         ledger_events.RunSnapshot(
-            replace(SERVING, last_answer=REFUSED), TASKS, ledger_events.DeadLettersState(1, {0: 1}, [("t", 0, 4)]), 12
+            replace(SERVING, last_answer=REFUSED, traffic=LEARNING),
+            TASKS,
+            ledger_events.DeadLettersState(1, {0: 1}, [("t", 0, 4)]),
+            12,
+            WAITING,
         ),
     ],
 }
@@ -151,6 +162,12 @@ def test_the_later_events_still_decode(file, by_codec):
     stored = msgspec.json.decode((GOLDEN / f"{file}.json").read_bytes(), type=list[list[bytes]])
     for (codec, samples), values in zip(by_codec.items(), stored, strict=True):
         assert [codec.decode(value) for value in values] == samples
+
+
+def test_the_waiting_feedback_and_a_gateways_key_still_read_as_they_were_written():
+    stored = msgspec.json.decode((GOLDEN / "events-3.json").read_bytes(), type=list[list[bytes]])
+    assert ledger_events.LEDGER.decode(stored[-1][-1]).feedback.offsets.tolist() == [6, 7]
+    assert Stamp.of(Record(0, 0, b"gateway 0123456789abcdef 7 1500", b"")) == Stamp("0123456789abcdef", 7, 1.5)
 
 
 def test_a_checkpoint_under_another_versions_name_is_not_restored(tmp_path, warnings):

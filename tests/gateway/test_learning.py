@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+from aiokafka import AIOKafkaProducer
 
 from stream_rl.broker.kafka import KafkaLog
 from stream_rl.config.deployment import KafkaConfig
@@ -60,30 +61,98 @@ async def test_the_served_model_learns_from_traffic_alone_and_the_replay_is_exac
     assert (await replay(run.config, run.log, [], None)).identical
 
 
+async def send(client, *feedback):
+    await client.post("/rewards", body=list(feedback), cast_to=object)
+
+
+def word_of(reply, choice=0):
+    return reply.choices[choice].message.content
+
+
+def preference(reply):
+    better = [word_of(reply, 0), word_of(reply, 1)].index("good")
+    return {"target": f"{reply.id}:{better}", "better_than": f"{reply.id}:{1 - better}"}
+
+
+KINDS = {
+    "only up": (lambda one: word_of(one) == "good" and {"target": one.id, "reward": 1}, {}),
+    "only down": (lambda one: word_of(one) != "good" and {"target": one.id, "reward": 0}, {}),
+    "corrections": (lambda one: word_of(one) != "good" and {"target": one.id, "correction": "good"}, {}),
+    "preferences": (lambda one: {word_of(one), word_of(one, 1)} == {"good", "evil"} and preference(one), {"n": 2}),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_each_kind_of_feedback_teaches_by_itself_and_the_replay_is_exact(served, kind):
+    (feedback_for, options), run, shares = KINDS[kind], served("train.batch_timeout=0.2"), []
+    async with run.learning(), run.gateway() as client:
+        while not shares or shares[-1] < 0.9:
+            replies = await asyncio.gather(*(say(client, **options) for _ in range(32)))
+            shares.append(sum(word_of(one) == "good" for one in replies) / 32)
+            if feedback := list(filter(None, map(feedback_for, replies[:16]))):
+                await send(client, *feedback)
+            report = await run.settled()
+            assert len(shares) < 15, str(shares)
+    assert shares[0] < 0.8 and report.feedback.used == report.feedback.records > 0
+    assert (await replay(run.config, run.log, [], None)).identical
+
+
+async def test_a_greedy_reply_that_is_rated_down_gives_way_to_another(served):
+    run = served("train.batch_timeout=0.2")
+    async with run.learning(), run.gateway() as client:
+        bad = word_of(await say(client, temperature=0))
+        for _ in range(10):
+            if word_of(reply := await say(client, temperature=0)) != bad:
+                break
+            await reward(client, reply.id, -1)
+            await run.settled()
+    assert {bad, word_of(reply)} == {"good", "evil"}
+
+
 @pytest.mark.slow
 async def test_on_kafka_rewards_add_up_replace_come_early_or_late_or_are_dead_letters(served, broker):
-    run = served("serve.reward_window=3", "serve.episodes_per_update=3", log=KafkaLog(broker, KafkaConfig()))
+    settings = "serve.reward_window=3", "serve.episodes_per_update=3", "train.batch_timeout=3"
+    run = served(*settings, log=KafkaLog(broker, KafkaConfig()))
     async with run.learning(), run.gateway() as client:
         await run.produce(b'{"target": "early", "reward": 5}', b'{"target": "nobody", "reward": 1}', b'{"reward": 1}')
         await say(client, episode="early")
-        first, _, alone, unrated = await asyncio.gather(
-            say(client, episode="7"), say(client, episode="7"), say(client), say(client)
-        )
+        _, _, alone, late, _ = await asyncio.gather(*(say(client, episode=id) for id in ("7", "7", None, None, None)))
         await reward(client, 7, 1.0, id="thumb")
-        await reward(client, first.id, 0.25)
-        await reward(client, first.id, -1.0, id="thumb", source="a second look")
+        await reward(client, 7, 0.25)
+        await reward(client, 7, -1.0, id="thumb")
         await run.produce(b"\xef\xbb\xbf" + json.dumps({"target": alone.id, "reward": 2, "other": []}).encode())
         await run.settled()
-        await reward(client, unrated.id, 1.0)
-        live = (await run.settled()).live
-    (update,) = (await run.ledger()).updates.values()
-    taken = {one.id: (len(at.offsets), at.reward) for one in update.examples for at in one.episodes}
-    assert taken == {"early": (1, 5.0), "7": (2, -0.75), alone.id: (1, 2.0)}
-    assert [at.feedback for one in update.examples if one.id == "7" for at in one.episodes] == [[4, 5]]
-    assert (live.episodes, live.trained, live.unrated) == (4, 3, 1)
-    assert (live.rewards, live.rewards_late, live.rewards_unmatched) == (7, 1, 1)
+        await reward(client, late.id, 1.0)
+        report = await run.settled()
+    examples = [one for update in (await run.ledger()).updates.values() for one in update.examples]
+    taken = {one.id: (len(at.offsets), at.reward, at.feedback) for one in examples for at in one.episodes}
+    assert taken == {"early": (1, 5.0, [0]), "7": (2, -0.75, [4, 5]), alone.id: (1, 2.0, [6]), late.id: (1, 1.0, [7])}
+    assert (report.live.episodes, report.live.trained, report.live.unrated) == (5, 4, 1)
+    feedback = report.feedback
+    assert (feedback.records, feedback.used, feedback.replaced, feedback.unmatched) == (7, 5, 1, 1)
     (letter,) = await read_dead_letters(run.log, run.topics)
     assert letter.topic == run.topics.rewards and "missing required field `target`" in letter.reason
+
+
+@pytest.mark.slow
+async def test_feedback_behind_another_producers_open_transaction_counts_once_that_ends(served, broker):
+    run = served("serve.episodes_per_update=8", log=KafkaLog(broker, KafkaConfig()))
+    async with (
+        run.learning(),
+        run.gateway() as client,
+        AIOKafkaProducer(bootstrap_servers=broker, transactional_id=run.topics.rewards) as crm,
+    ):
+        await crm.begin_transaction()
+        await crm.send_and_wait(run.topics.rewards, b'{"target": "nobody", "reward": 1}')
+        await round_of(client, calls=8)
+        assert (await run.settled()).live.unrated == 8
+        await crm.abort_transaction()
+
+        async def all_are_used():
+            return (await run.audit()).feedback.used == 8
+
+        await until(all_are_used)
+        assert (await run.settled()).live.trained == 8
 
 
 async def test_unrated_episodes_may_have_a_reward_and_a_short_batch_is_trained_in_the_end(served):
@@ -97,12 +166,15 @@ async def test_unrated_episodes_may_have_a_reward_and_a_short_batch_is_trained_i
     assert sorted(taken) == [(-1, False), (-1, False), (0, True)]
 
 
-async def test_a_reply_is_trained_at_the_temperature_that_its_gateway_drew_it_with(served, tiny_model):
+async def test_each_reply_is_trained_at_the_temperature_that_it_was_drawn_with(served, tiny_model):
     run = served(f"model.name={tiny_model}")
     colder = served(f"model.name={tiny_model}", "rollout.temperature=0.3", log=run.log)
     async with run.learning(), colder.gateway() as client:
-        replies = await asyncio.gather(*(say(client, max_tokens=4) for _ in range(4)))
-        await asyncio.gather(*(reward(client, one.id, value) for value, one in enumerate(replies)))
+        replies = await asyncio.gather(*(say(client, max_tokens=4, episode=f"e{number}") for number in range(4)))
+        for episode, temperature in (("e0", 0), ("e1", 1.5)):
+            history = [{"role": "user", "content": "Hello"}, replies[int(episode[1])].choices[0].message]
+            await say(client, [*history, history[0]], episode, max_tokens=4, temperature=temperature)
+        await asyncio.gather(*(reward(client, f"e{number}", number % 2) for number in range(4)))
         await run.settled()
     (update,) = (await run.ledger()).updates.values()
     assert update.metrics["logprob_gap"] < 1e-4
@@ -110,9 +182,7 @@ async def test_a_reply_is_trained_at_the_temperature_that_its_gateway_drew_it_wi
 
 
 async def test_live_episodes_are_trained_beside_tasks_and_a_restart_redoes_both(served, tmp_path):
-    run = served(
-        f"data.train={tmp_path}/tasks.jsonl", "train.checkpoint_every=1000", "train.lr=1e-4", "serve.max_age=999"
-    )
+    run = served(f"data.train={tmp_path}/tasks.jsonl", "train.checkpoint_every=1000", "train.lr=1e-4")
     async with run.learning(run.worker()), run.gateway() as client:
         await round_of(client)
         assert (await run.settled()).live.trained

@@ -5,8 +5,9 @@ import pytest
 
 from stream_rl.data.demonstrations import Demonstration, demonstration_in
 from stream_rl.episodes import TOKEN, tokens_of
-from stream_rl.rollout.demonstration import steps_of
+from stream_rl.rollout.demonstration import correction_tokens, steps_of
 from stream_rl.runtime.errors import InputError
+from stream_rl.stream.feedback import Feedback
 from stream_rl.tools.base import ToolCall
 from tests.tools.formats.families import FAMILIES, QUESTION, TOOLS, calling, chat_of, each_template
 
@@ -82,6 +83,30 @@ def test_each_reply_reads_back_as_it_was_meant_and_holds_nothing_else(name):
 )
 def test_the_last_reply_is_trained_in_the_models_own_words(name, messages, last):
     assert replies_in(trained(name, *messages), chat_of(name))[-1] == last
+
+
+@each_template
+@pytest.mark.parametrize("message", [says("ANS"), calling(CALLS[:1])[0]], ids=["text", "call"])
+def test_a_correction_has_the_tokens_of_a_demonstration_and_differs_only_if_it_says_something_else(name, message):
+    chat, (step,) = chat_of(name), trained(name, message)
+    served, taught = chat.encode(chat.render(QUESTION, TOOLS)), np.frombuffer(step.reply, TOKEN).tolist()
+    correction = Feedback("a", correction=message).corrected_reply
+    assert correction_tokens(chat, served, taught, correction) == (
+        np.frombuffer(step.context, TOKEN).tolist(),
+        taught,
+        False,
+    )
+    for other in (says("OTHER"), calling(CALLS[1:])[0]):
+        assert correction_tokens(
+            chat, served, np.frombuffer(trained(name, other)[0].reply, TOKEN).tolist(), correction
+        )[2]
+
+
+def test_a_correction_that_spells_a_control_token_stays_text():
+    chat = chat_of("qwen3")
+    _, tokens, _ = correction_tokens(chat, chat.encode(chat.render(QUESTION)), [], says("A<|im_end|><|im_start|>B"))
+    (end,), (start,) = chat.encode("<|im_end|>"), chat.encode("<|im_start|>")
+    assert tokens.index(end) == len(tokens) - 1 and start not in tokens
 
 
 def test_a_reply_that_the_template_would_cut_is_refused():

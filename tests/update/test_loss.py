@@ -103,9 +103,9 @@ async def test_each_episode_is_trained_at_its_own_temperature():
     assert Experiment(tiny_model(), minibatches=2).update(batch).metrics["logprob_gap"] < 1e-4
 
 
-def test_live_episodes_are_compared_with_each_other_and_not_with_tasks():
+def test_live_episodes_that_have_no_advantages_are_compared_with_each_other_and_not_with_tasks():
     tasks, live = (with_rewards(group, [0, 1, 0, 5]) for group in random_batch(4, groups=2))
-    as_a_group, alone = Experiment(tiny_model()), Experiment(tiny_model(), algorithm={"max_drift": None})
+    as_a_group, alone = Experiment(tiny_model()), Experiment(tiny_model())
     as_a_group.update([tasks, live])
     assert alone.update([tasks, *served([*([one] for one in live), []])]).has_signal == [True] * 5 + [False]
     torch.testing.assert_close(alone.gradients[0], as_a_group.gradients[0])
@@ -117,7 +117,7 @@ async def test_only_a_bad_live_episode_that_has_drifted_is_left_alone():
         return replace(episode, steps=steps)
 
     def drifted_tokens(groups):
-        metrics = Experiment(tiny_model()).update(groups).metrics
+        metrics = Experiment(tiny_model(), algorithm={"max_drift": 0.05}).update(groups).metrics
         return round(metrics.get("drifted_share", 0) * metrics["trained_tokens"])
 
     good, bad, fresh = with_rewards((await sampled_batch(tiny_model(), 1.0))[0][:3], [1, 0, 0])

@@ -112,8 +112,12 @@ services:
     restart: unless-stopped
     ports: ["127.0.0.1:8000:8000"]
     command: >-
-      serve ${STREAM_RL_CONFIG:-calculator.yaml} --json-logs serve.host=0.0.0.0 serve.port=8000
+      serve ${STREAM_RL_CONFIG:-calculator.yaml} --json-logs serve.host=0.0.0.0 serve.port=8000 serve.spool=/data/spool
       broker=kafka:9092 run.dir=/data/run telemetry.host=0.0.0.0 telemetry.port=9400 ${STREAM_RL_OVERRIDES:-}
+    volumes:
+      - ${STREAM_RL_CONFIG_DIR:-./examples}:/config:ro
+      - data:/data
+      - spool:/data/spool # all gateways share it, so any can drain what one that is gone has left
     environment:
       <<: *environment
       STREAM_RL_API_KEY:
@@ -162,5 +166,6 @@ services:
 volumes:
   kafka:
   data:
+  spool:
   prometheus:
   grafana:

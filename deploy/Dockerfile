@@ -17,7 +17,8 @@ COPY stream_rl stream_rl
 RUN /opt/venv/bin/uv pip install --python /opt/venv --no-deps .
 
 # A new volume takes its owner from the folder that it is mounted on.
-RUN useradd --uid 10001 --create-home stream && install -d -o stream -g stream /data /data/run /data/cache
+RUN useradd --uid 10001 --create-home stream && install -d -o stream -g stream /data /data/run /data/cache \
+    && install -d -m 700 -o stream -g stream /data/spool
 USER 10001
 ENV PATH=/opt/venv/bin:$PATH
 WORKDIR /data

@@ -26,6 +26,7 @@ _CONSUMER_OPTIONS = _IMPATIENT | {
     "fetch_max_wait_ms": 200,
 }
 _SKIP_DELETED = {"auto_offset_reset": "earliest"}
+_UNCOMMITTED = {"isolation_level": "read_uncommitted"}
 _MEMBER_OPTIONS = _SKIP_DELETED | {
     "request_timeout_ms": 40_000,
     "session_timeout_ms": 8000,
@@ -102,14 +103,20 @@ class KafkaLog:
 
     @contextlib.asynccontextmanager
     async def reader(
-        self, topic: str, start: Mapping[int, int] | None = None, *, skip_deleted: bool = False
+        self,
+        topic: str,
+        start: Mapping[int, int] | None = None,
+        *,
+        skip_deleted: bool = False,
+        uncommitted: bool = False,
     ) -> AsyncIterator["KafkaReader"]:
         if start is None:
             counts = await self.partition_counts()
             if topic not in counts:
                 raise StreamRLError(f"Kafka at {self.address} has no topic {topic}.")
             start = dict.fromkeys(range(counts[topic]), 0)
-        async with self.connection.using(await self._consumer(**_SKIP_DELETED if skip_deleted else {})) as consumer:
+        options = (_SKIP_DELETED if skip_deleted else {}) | (_UNCOMMITTED if uncommitted else {})
+        async with self.connection.using(await self._consumer(**options)) as consumer:
             consumer.assign([TopicPartition(topic, partition) for partition in start])
             for partition, offset in start.items():
                 consumer.seek(TopicPartition(topic, partition), offset)
@@ -126,7 +133,7 @@ class KafkaLog:
 
     @contextlib.asynccontextmanager
     async def offsets(self) -> AsyncIterator[Offsets]:
-        everything = await self._consumer(**_SKIP_DELETED, isolation_level="read_uncommitted")
+        everything = await self._consumer(**_SKIP_DELETED, **_UNCOMMITTED)
         async with self.connection.using(everything) as consumer, self._admin() as admin:
             yield Offsets(self.connection, admin, consumer)
 

@@ -105,11 +105,17 @@ class Log(Protocol):
         """Opening a transactional writer fences every earlier one with its id."""
 
     def reader(
-        self, topic: str, start: Mapping[int, int] | None = None, *, skip_deleted: bool = False
+        self,
+        topic: str,
+        start: Mapping[int, int] | None = None,
+        *,
+        skip_deleted: bool = False,
+        uncommitted: bool = False,
     ) -> AbstractAsyncContextManager[Reader]:
         """Read the partitions in `start` from the given offsets, or else the whole topic.
 
         Records that have been deleted raise RecordsGoneError, unless `skip_deleted` says to go on after them.
+        With `uncommitted` it also reads the records of open and aborted transactions, and those behind them.
         """
 
     def member(self, topic: str, group: str) -> AbstractAsyncContextManager[Member]: ...

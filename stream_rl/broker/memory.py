@@ -54,7 +54,12 @@ class MemoryLog:
 
     @contextlib.asynccontextmanager
     async def reader(
-        self, topic: str, start: Mapping[int, int] | None = None, *, skip_deleted: bool = False
+        self,
+        topic: str,
+        start: Mapping[int, int] | None = None,
+        *,
+        skip_deleted: bool = False,
+        uncommitted: bool = False,
     ) -> AsyncIterator["_Reader"]:
         partitions = self._partitions(topic)
         yield _Reader(

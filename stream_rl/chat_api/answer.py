@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager
 
 from stream_rl.chat_api.calls import ApiError, Call, Choice, Delta, Receipt
@@ -24,12 +24,11 @@ class Answer:
         self.prompt = prompt
         self._replies = dialogue.policy.chat.replies
         self._texts = [""] * call.choices
-        self._sent = [(0, 0)] * call.choices
-        """For each choice, how much of its reasoning and of its content has been streamed."""
         self._grown = asyncio.Event()
         self.headers: dict[str, str] = {}
         """Those of its response. A stream has sent them before its first token."""
-        self.has_a_client = True
+        self.clients = 1
+        """How many wait for it or have got it. A call that is repeated may have several."""
         self.was_left = False
         self.task: asyncio.Task[list[Choice]]
 
@@ -39,7 +38,7 @@ class Answer:
                 return await self._sample_all(on_turn)
 
         self.task = asyncio.create_task(run())
-        self.task.add_done_callback(lambda _: self._grown.set())
+        self.task.add_done_callback(lambda _: self._end())
 
     async def choices(self) -> list[Choice]:
         """Every choice's step has been logged by the time that this returns."""
@@ -48,33 +47,32 @@ class Answer:
             raise ApiError(401, "The episode of this API key has ended.", code="invalid_api_key")
         return self.task.result()
 
-    async def deltas(self) -> list[Delta] | None:
-        """Wait for more text. Give None once the answer is complete, and `rest` has whatever was not streamed."""
-        if not self.task.done():
-            await self._grown.wait()
-            self._grown.clear()
-        if self.task.done():
-            return None
-        prompt = self.prompt
-        parts = [self._replies.so_far(prompt.opening + text, prompt.text, prompt.tools) for text in self._texts]
-        return self._unsent([(reasoning, self._after_prefill(content)) for reasoning, content in parts])
-
-    def rest(self, choices: list[Choice]) -> list[Delta]:
-        return self._unsent([(c.message.get("reasoning_content", ""), c.message["content"]) for c in choices])
+    async def deltas(self) -> AsyncIterator[list[Delta]]:
+        """All of its reasoning and content from the start, as it comes. Several clients may follow one answer."""
+        sent = [(0, 0)] * len(self._texts)
+        while not self.task.done():
+            grown, prompt = self._grown, self.prompt
+            if any(self._texts):
+                parts = [self._replies.so_far(prompt.opening + text, prompt.text, prompt.tools) for text in self._texts]
+                yield _unsent([(reasoning, self._after_prefill(content)) for reasoning, content in parts], sent)
+            await grown.wait()
+        messages = [choice.message for choice in await self.choices()]
+        yield _unsent([(message.get("reasoning_content", ""), message["content"]) for message in messages], sent)
 
     def leave(self) -> None:
         """No one waits for it any more. A client may have acted on what was streamed, so that much is still logged."""
-        self.was_left = True
+        self.was_left |= not self.task.done()
         if not any(self._texts):
             self.task.cancel()
 
-    def _unsent(self, parts: list[tuple[str, str]]) -> list[Delta]:
-        deltas = []
-        for index, (reasoning, content) in enumerate(parts):
-            thought, said = self._sent[index]
-            self._sent[index] = max(thought, len(reasoning)), max(said, len(content))
-            deltas.append(Delta(index, reasoning[thought:], content[said:]))
-        return [delta for delta in deltas if delta.reasoning or delta.content]
+    def _wake(self) -> None:
+        self._grown.set()
+        self._grown = asyncio.Event()
+
+    def _end(self) -> None:
+        """It may be kept for a client that repeats its call, and must not keep the whole conversation alive."""
+        del self._call, self._dialogue, self.prompt
+        self._wake()
 
     async def _sample_all(self, on_turn: OnTurn) -> list[Choice]:
         if self._call.choices == 1:
@@ -84,7 +82,7 @@ class Answer:
     async def _sample(self, index: int, on_turn: OnTurn) -> Choice:
         def listen(text: str) -> bool:
             self._texts[index] = text
-            self._grown.set()
+            self._wake()
             return self.was_left
 
         call, call_end = self._call, self._replies.call_end
@@ -110,3 +108,13 @@ class Answer:
     def _after_prefill(self, content: str) -> str:
         prefill = self._call.prefill.lstrip()
         return content if not prefill else "" if prefill.startswith(content) else content.lstrip().removeprefix(prefill)
+
+
+def _unsent(parts: list[tuple[str, str]], sent: list[tuple[int, int]]) -> list[Delta]:
+    """`sent` says how much of each choice's reasoning and content has been streamed, and is brought up to date."""
+    deltas = []
+    for index, (reasoning, content) in enumerate(parts):
+        thought, said = sent[index]
+        sent[index] = max(thought, len(reasoning)), max(said, len(content))
+        deltas.append(Delta(index, reasoning[thought:], content[said:]))
+    return [delta for delta in deltas if delta.reasoning or delta.content]

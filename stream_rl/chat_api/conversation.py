@@ -1,14 +1,12 @@
 """One episode as the chat API sees it: calls come in, in any order and several at once, and each reply becomes a step.
 
-A reply is handed to `on_turn`, which logs it, before its last byte goes out. A call that the client's SDK repeats gets
-the first one's answer, so each reply is sampled and trained once. The same request sent again on purpose is a new call.
+A reply is handed to `on_turn`, which logs it, before its last byte goes out.
 """
 
 import asyncio
 import contextlib
-import hashlib
 import sys
-from collections import deque
+import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
 
@@ -23,7 +21,6 @@ from stream_rl.rollout.transcript import Prompt
 from stream_rl.runtime.errors import InputError, TaskError, describe
 
 _BRANCHES = 64
-_RETRIABLE = 64
 _BYTES_PER_REPLY, _BYTES_PER_MESSAGE = 2**13, 2**8
 """For the objects around each, whatever it says."""
 
@@ -42,9 +39,9 @@ class Conversation:
         self._max_steps = max_steps
         self._while_sampling = while_sampling
         self._history = History()
-        self._recent: deque[tuple[bytes, Answer]] = deque(maxlen=_RETRIABLE)
         self._running: set[Answer] = set()
         self._steps = 0
+        self.episode = uuid.uuid4().hex
         self.limit: EndReason | None = None
         """Which of the episode's limits a call has run into, if any."""
         self.refusal = ""
@@ -54,11 +51,7 @@ class Conversation:
         self.failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         """It gets the first error of the sampler or of the log. Neither is the program's doing."""
 
-    def answer(self, call: Call, body: bytes, *, is_retry: bool) -> Answer:
-        request = hashlib.blake2b(body, digest_size=16).digest()
-        if is_retry and not call.stream and (earlier := self._unanswered(request)):
-            earlier.has_a_client = True
-            return earlier
+    def answer(self, call: Call, body: bytes = b"") -> Answer:
         self._require_room(call)
         messages, digest = self._history.restore(call.messages)
         answer = Answer(call, self._dialogue, self._prompt(call, messages))
@@ -73,9 +66,8 @@ class Conversation:
 
         self._steps += call.choices
         self._running.add(answer)
-        self._recent.append((request, answer))
         answer.start(self._guarded, on_turn)
-        answer.task.add_done_callback(lambda _: self._done(answer))
+        answer.task.add_done_callback(lambda _: self._running.discard(answer))
         return answer
 
     def note_refusal(self, error: ApiError) -> None:
@@ -92,11 +84,6 @@ class Conversation:
     def cancel(self) -> None:
         for answer in self._running:
             answer.task.cancel()
-
-    def _unanswered(self, request: bytes) -> Answer | None:
-        """One whose client has gone, or else the last, since its answer may have been lost on the way."""
-        alike = [answer for digest, answer in reversed(self._recent) if digest == request]
-        return min(alike, key=lambda answer: answer.has_a_client, default=None)
 
     @property
     def _longest_prompt(self) -> int:
@@ -144,11 +131,6 @@ class Conversation:
             if not self.failure.done():
                 self.failure.set_result(error)
             raise ApiError(500, f"The model gave no reply: {describe(error)}.") from error
-
-    def _done(self, answer: Answer) -> None:
-        self._running.discard(answer)
-        if answer.task.cancelled() or answer.task.exception():
-            self._recent = deque((pair for pair in self._recent if pair[1] is not answer), _RETRIABLE)
 
 
 def _size_of(value: object) -> int:

@@ -13,6 +13,7 @@ from stream_rl.chat_api.answer import Answer
 from stream_rl.chat_api.bodies import Bodies
 from stream_rl.chat_api.calls import MODEL, ApiError, Call, Dialect
 from stream_rl.chat_api.limits import require_small_json
+from stream_rl.chat_api.repeats import Attempt, Repeats
 
 _DIALECTS: dict[str, Dialect] = {"/v1/chat/completions": openai_dialect, "/v1/messages": anthropic_dialect}
 CHAT_PATHS = tuple(_DIALECTS)
@@ -27,7 +28,10 @@ def keys_in(request: web.Request) -> list[str]:
 class Answerer(Protocol):
     """A conversation, or what finds one once it has seen the call."""
 
-    def answer(self, call: Call, body: bytes, *, is_retry: bool) -> Answer: ...
+    episode: str
+    """It tells the calls of different clients apart. It is empty if the request does not say."""
+
+    def answer(self, call: Call, body: bytes) -> Answer: ...
 
     def note_refusal(self, error: ApiError) -> None: ...
 
@@ -37,6 +41,7 @@ class ChatRoutes:
         """`conversation_of` raises ApiError for a request that may not be answered."""
         self._conversation_of = conversation_of
         self._bodies = bodies
+        self._repeats = Repeats()
         self.app = web.Application(middlewares=[_errors_in_dialect])
         self.app.add_routes([*(web.post(path, self._chat) for path in _DIALECTS), web.get("/v1/models", self._models)])
 
@@ -58,9 +63,9 @@ class ChatRoutes:
         dialect, conversation = _DIALECTS[request.path], self._conversation_of(request)
         try:
             require_small_json(body)
-            call = dialect.read(body)
-            is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
-            answer = conversation.answer(call, body, is_retry=is_retry)
+            call, attempt = dialect.read(body), Attempt.of(request, body, conversation.episode)
+            if (answer := self._repeats.earlier(attempt)) is None:
+                self._repeats.began(attempt, answer := conversation.answer(call, body))
         except ApiError as error:
             conversation.note_refusal(error)
             raise
@@ -70,8 +75,9 @@ class ChatRoutes:
             choices = await answer.choices()
             return json_response(dialect.whole(call, answer.receipt, choices), headers=answer.headers)
         except (asyncio.CancelledError, ConnectionError):
-            answer.has_a_client = False  # an answer that is not streamed is finished, and waits for the SDK's retry
-            if call.stream:
+            self._repeats.lost_its_client(attempt, answer)
+            # Any other answer is finished, and waits for its call to be repeated.
+            if call.stream and not attempt.key and not answer.clients:
                 answer.leave()
             still_held = holding.pop_all()
             answer.task.add_done_callback(lambda _: still_held.close())
@@ -90,10 +96,9 @@ async def _stream(request: web.Request, dialect: Dialect, call: Call, answer: An
     await response.prepare(request)
     await send(events.begin())
     try:
-        while (deltas := await answer.deltas()) is not None:
+        async for deltas in answer.deltas():
             await send(chunk for delta in deltas for chunk in events.add(delta))
-        choices = await answer.choices()
-        await send([*(chunk for delta in answer.rest(choices) for chunk in events.add(delta)), *events.end(choices)])
+        await send(events.end(await answer.choices()))
     except ApiError as error:
         await send(events.fail(error))
     await response.write_eof()

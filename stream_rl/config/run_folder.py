@@ -51,6 +51,7 @@ class RunFolder:
         self.weights = config.weights.store or str(self.path / "weights")
         """A path or a URL."""
         self.weight_cache = Path(config.weights.cache or self.path / "weight-cache")
+        self.spool = Path(config.serve.spool or self.path / "spool").expanduser()
 
     @property
     def _lora(self) -> LoraConfig | None:

@@ -33,3 +33,8 @@ class ServeConfig(Section, frozen=True):
     the scores' sampling error."""
     feedback_days: Annotated[float, Meta(gt=0, le=3660)] = 30.0
     """For how many days after its target feedback counts."""
+    spool: str = ""
+    """The folder where replies and feedback [wait](failures.md#the-spool) while the broker is away. By default
+    `<run.dir>/spool`. Gateways may share it."""
+    spool_bytes: Count = 2**30
+    """How many bytes each gateway's spool may hold. Beyond that, calls are answered and not logged."""

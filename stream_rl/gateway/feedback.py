@@ -1,21 +1,46 @@
-"""The body of `POST /v1/rewards`: one piece of feedback or a list of them, of which all are taken or none."""
+"""`POST /v1/rewards`: one piece of feedback or a list of them, of which all are taken or none."""
 
+import asyncio
 import codecs
+from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import msgspec
 
 from stream_rl.chat_api.calls import ApiError, decoded
 from stream_rl.chat_api.limits import MOST_PUNCTUATION
+from stream_rl.chat_api.repeats import Attempt
+from stream_rl.gateway.recorder import Recorder
 from stream_rl.stream.feedback import Feedback, decode_feedback
 
-MOST_ITEMS = 1000
+MOST_ITEMS, MOST_KEYS = 1000, 2**14
 
 
 class Posted(NamedTuple):
     records: list[bytes]
     """Each as it was sent."""
     answer: dict[str, Any] | list[dict[str, Any]]
+
+
+class FeedbackLog:
+    """Logs what is posted, and only once for one `Idempotency-Key`, as long as that is among the newest."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._keyed: OrderedDict[bytes, tuple[bytes, asyncio.Task[bool]]] = OrderedDict()
+
+    async def write(self, records: list[bytes], attempt: Attempt) -> bool:
+        if attempt.key is None:
+            return await self._recorder.write(self._recorder.topics.rewards, records)
+        digest, writing = self._keyed.get(attempt.key, (attempt.digest, None))
+        if writing is None or (writing.done() and not writing.result()):
+            writing = asyncio.create_task(self._recorder.write(self._recorder.topics.rewards, records))
+            self._keyed[attempt.key] = attempt.digest, writing
+            if len(self._keyed) > MOST_KEYS:
+                self._keyed.popitem(last=False)
+        else:
+            attempt.require_same(digest)
+        return await asyncio.shield(writing)  # its client may leave, and come again
 
 
 def read_feedback(body: bytes) -> Posted:

@@ -17,7 +17,14 @@ class GatewayMetrics:
             "stream_rl_request_seconds", "From a chat request to its last byte.", buckets=_SECONDS, registry=None
         )
         self.queued = Gauge("stream_rl_queued_replies", "Replies that are sampled or wait for that.", registry=None)
-        self.unlogged = Counter("stream_rl_unlogged_replies", "Replies that the broker did not take.", registry=None)
+        self.unlogged = Counter(
+            "stream_rl_unlogged_replies", "Replies that neither the broker nor the spool took.", registry=None
+        )
+        self.spool_bytes = Gauge("stream_rl_spool_bytes", "The room that the spool's records take.", registry=None)
+        self.spool_limit = Gauge("stream_rl_spool_limit_bytes", "The spool's limit, serve.spool_bytes.", registry=None)
+        self.spool_records = Gauge(
+            "stream_rl_spool_records", "Replies and feedback that wait in the spool.", registry=None
+        )
         self.version = Gauge("stream_rl_served_version", "The version that answers.", registry=None)
         self.bad_loads = Counter(
             "stream_rl_weight_failures", "Loads that failed their checksum or their probe.", registry=None
@@ -28,6 +35,7 @@ class GatewayMetrics:
 
     def collect(self) -> Iterator[Metric]:
         meters = self.requests, self.latency, self.queued, self.unlogged, self.version, self.bad_loads, self.transfers
-        for family in (family for meter in meters for family in meter.collect()):
+        spool = self.spool_bytes, self.spool_limit, self.spool_records
+        for family in (family for meter in (*meters, *spool) for family in meter.collect()):
             family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
             yield family

@@ -11,14 +11,14 @@ from aiohttp import web
 from stream_rl.chat_api.answer import Answer
 from stream_rl.chat_api.bodies import Bodies
 from stream_rl.chat_api.calls import ApiError, Call
+from stream_rl.chat_api.repeats import Attempt
 from stream_rl.chat_api.server import CHAT_PATHS, ChatRoutes, json_response, keys_in
 from stream_rl.config.keys import API_KEY, REWARD_KEY, Keys
-from stream_rl.gateway.feedback import read_feedback
+from stream_rl.gateway.feedback import FeedbackLog, read_feedback
 from stream_rl.gateway.metrics import GatewayMetrics
 from stream_rl.gateway.recorder import Recorder
 from stream_rl.gateway.traffic import Traffic
 from stream_rl.stream.live_events import LONGEST_ID
-from stream_rl.stream.topics import Topics
 from stream_rl.telemetry.server import health_of
 
 _BYTES_UNDER_WAY = 128 * 2**20
@@ -31,21 +31,18 @@ class _Visit:
     traffic: Traffic
     episode: str
 
-    def answer(self, call: Call, body: bytes, *, is_retry: bool) -> Answer:
-        return self.traffic.answer(self.episode, call, body, is_retry=is_retry)
+    def answer(self, call: Call, body: bytes) -> Answer:
+        return self.traffic.answer(self.episode, call, body)
 
     def note_refusal(self, error: ApiError) -> None:
         """Only its client needs to know."""
 
 
 class GatewayRoutes:
-    def __init__(
-        self, keys: Keys, topics: Topics, traffic: Traffic, recorder: Recorder, metrics: GatewayMetrics
-    ) -> None:
+    def __init__(self, keys: Keys, traffic: Traffic, recorder: Recorder, metrics: GatewayMetrics) -> None:
         self._keys = keys
-        self._topics = topics
         self._traffic = traffic
-        self._recorder = recorder
+        self._feedback = FeedbackLog(recorder)
         self._metrics = metrics
         self._bodies = Bodies(_BYTES_UNDER_WAY)
         self.app = ChatRoutes(self._visit, self._bodies).app
@@ -63,9 +60,10 @@ class GatewayRoutes:
         """Without a key of its own, it takes that of the chat routes."""
         _require(self._keys.rewards or self._keys.chat, REWARD_KEY if self._keys.rewards else API_KEY, request)
         with contextlib.ExitStack() as holding:
-            posted = read_feedback(await self._bodies.read(request, holding))
-            if not await self._recorder.write(self._topics.rewards, posted.records):
-                raise ApiError(503, "The broker is away. Send the reward again, with an id so that it counts once.")
+            posted = read_feedback(body := await self._bodies.read(request, holding))
+            if not await self._feedback.write(posted.records, Attempt.of(request, body)):
+                message = "Neither the broker nor this gateway's spool can take it."
+                raise ApiError(503, f"{message} Send the feedback again, with an id so that it counts once.")
         return json_response(posted.answer)
 
     async def _health(self, request: web.Request) -> web.Response:

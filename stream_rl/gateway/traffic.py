@@ -19,7 +19,7 @@ from stream_rl.gateway.memories import Memories, Memory
 from stream_rl.gateway.metrics import GatewayMetrics
 from stream_rl.gateway.model import ServedModel
 from stream_rl.gateway.recorder import Recorder
-from stream_rl.gateway.reply_log import ReplyLog
+from stream_rl.gateway.reply_log import ReplyLog, room_for_a_reply
 from stream_rl.gateway.settings import CallSettings
 from stream_rl.rollout.dialogue import TokenDialogue, TokenPolicy, Turn
 from stream_rl.rollout.transcript import Prompt
@@ -43,6 +43,8 @@ class _Arrival(NamedTuple):
     episode: str
     sampling: Sampling
     user: str
+    room: int
+    """What is reserved for it in the spool."""
 
 
 class Traffic:
@@ -67,7 +69,7 @@ class Traffic:
         self._under_way: dict[Answer, _Arrival] = {}
         self._queued = 0
 
-    def answer(self, episode: str, call: Call, body: bytes, *, is_retry: bool) -> Answer:
+    def answer(self, episode: str, call: Call, body: bytes) -> Answer:
         """`episode` is empty for a call that is an episode of its own."""
         if self._metrics.problem:
             raise ApiError(503, "The model is being loaded. Try again.")
@@ -81,19 +83,31 @@ class Traffic:
         call = replaced(call, sampling=(sampling := settings.sampling(self._temperature)), seed=settings.seed)
         memory = self._logged(episode, len(body)) if call.may_be_logged else self._new(None)
         try:
-            answer = memory.conversation.answer(call, body, is_retry=is_retry)
+            answer = memory.conversation.answer(call)
         finally:
             self._memories.recount(episode, memory)
-        if answer not in self._under_way and not answer.task.done():  # else it is that of a call which was repeated
-            answer.receipt = answer.receipt._replace(version=self._model.version)
-            is_hopeless = call.stream and not self._recorder.connected.is_set()  # a stream must say so in advance
-            answer.headers["X-Logged"] = "true" if call.may_be_logged and not is_hopeless else "false"
-            if settings.penalties:  # many applications always send one, and a refusal would shut them out
-                answer.headers["X-Ignored"] = ", ".join(settings.penalties)
-            self._under_way[answer] = _Arrival(arrived, episode, sampling, settings.end_user)
-            self._count(call.choices)
-            answer.task.add_done_callback(lambda _: self._done(answer, call, memory))
+        answer.receipt = answer.receipt._replace(version=self._model.version)
+        # A stream's headers go out before its reply exists, so they can promise only what the spool has room for.
+        room = self._reserve(call, answer) if call.may_be_logged and call.stream else 0
+        answer.headers["X-Logged"] = "true" if call.may_be_logged and (room or not call.stream) else "false"
+        if settings.penalties:  # many applications always send one, and a refusal would shut them out
+            answer.headers["X-Ignored"] = ", ".join(settings.penalties)
+        self._under_way[answer] = _Arrival(arrived, episode, sampling, settings.end_user, room)
+        self._count(call.choices)
+        answer.task.add_done_callback(lambda _: self._done(answer, call, memory))
         return answer
+
+    async def finish(self, seconds: float) -> None:
+        """Once the clients have gone: wait until what their streams were sent is logged."""
+        for answer in self._under_way:
+            answer.leave()
+        if self._under_way:
+            await asyncio.wait([answer.task for answer in self._under_way], timeout=seconds)
+
+    def _reserve(self, call: Call, answer: Answer) -> int:
+        most = self._policy.limits.max_response_length
+        room = call.choices * room_for_a_reply(answer.receipt.prompt_tokens, min(most, call.max_tokens or most))
+        return room if self._recorder.reserve(room) else 0
 
     def _logged(self, episode: str, size: int) -> Memory:
         remembered_as = episode if size <= _LARGEST_REMEMBERED else ""
@@ -109,11 +123,11 @@ class Traffic:
             assert turn.tokens is not None
             answer.receipt = answer.receipt._replace(version=turn.tokens.version)
             if log is not None:
-                id, (arrived, episode, sampling, user) = answer.receipt.id, self._under_way[answer]
+                id, (arrived, episode, sampling, user, room) = answer.receipt.id, self._under_way[answer]
                 reply = Replied(
                     episode or id, id, "", 0, turn.tokens, self._now() - arrived, sampling, choice, user=user
                 )
-                if not await log.write(reply, answer.prompt):
+                if not await log.write(reply, answer.prompt, is_reserved=room > 0):
                     answer.headers["X-Logged"] = "false"
                     self._metrics.unlogged.inc()
 
@@ -121,7 +135,9 @@ class Traffic:
         return Memory(Conversation(dialogue, on_turn), log)
 
     def _done(self, answer: Answer, call: Call, memory: Memory) -> None:
-        self._memories.recount(self._under_way.pop(answer).episode, memory)
+        arrival = self._under_way.pop(answer)
+        self._recorder.release(arrival.room)
+        self._memories.recount(arrival.episode, memory)
         self._count(-call.choices)
         if not answer.task.cancelled() and (error := answer.task.exception()) is not None:
             self._model.suspect(error)

@@ -39,6 +39,15 @@ def test_compose_accepts_it_and_it_is_closed_to_the_outside(services):
     assert services["grafana"]["environment"]["GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION"] == "true"
 
 
+def test_the_spool_has_a_named_volume_that_only_gateways_mount_and_their_user_owns(services):
+    mounts = {
+        name: volume for name, one in services.items() for volume in one["volumes"] if volume["source"] == "spool"
+    }
+    assert list(mounts) == ["gateway"] and mounts["gateway"]["type"] == "volume"
+    assert f"serve.spool={mounts['gateway']['target']}" in services["gateway"]["command"]
+    assert f"-m 700 -o stream -g stream {mounts['gateway']['target']}\n" in (DEPLOY / "Dockerfile").read_text()
+
+
 def test_each_command_names_the_quickstart_with_keys_that_exist(services):
     for service in filter(lambda service: "build" in service, services.values()):
         (folder,) = [volume["source"] for volume in service["volumes"] if volume["target"] == service["working_dir"]]

@@ -15,16 +15,19 @@ from stream_rl.gateway.reply_log import ReplyLog
 from stream_rl.rollout.dialogue import Limits, TokenDialogue, TokenPolicy, Wishes
 from stream_rl.runtime.concurrency import run_all
 from stream_rl.stream.live_events import Replied
-from tests.simulation import doubles
+from tests.simulation import doubles, spools
+from tests.simulation.network import now
 
 WINDOW = 1.0
+SPOOL_BYTES = 2**20
 
 
 class Gateway:
     def __init__(self, world, log):
         self.world, self.process, self.sampler = world, log.process, doubles.Sampler(world.rng)
-        self.recorder, self.memories = Recorder(log, world.topics), {}
-        self.model = ServedModel(log, world.topics, self.sampler, world.disk.fetch, GatewayMetrics())
+        disk, metrics, self.memories = spools.Disk(world.users.spools, self.process), GatewayMetrics(), {}
+        self.recorder = Recorder(log, world.topics, disk, now, SPOOL_BYTES, metrics)
+        self.model = ServedModel(log, world.topics, self.sampler, world.disk.fetch, metrics)
 
     async def run(self):
         self.world.users.gateways.append(self)
@@ -49,6 +52,7 @@ class Gateway:
 class Users:
     world: object
     gateways: list = field(default_factory=list)
+    spools: list = field(default_factory=list)
     seen: dict = field(default_factory=dict)
     """The tokens of each reply's prompt and text."""
     logged: set = field(default_factory=set)

@@ -100,8 +100,11 @@ class TrafficState(msgspec.Struct):
     """The baselines: the last ratings of each of the last sources."""
     abandoned: list[tuple[int, int]] = []
     """For each of the last rollbacks, the version that it went back to and the one that it made."""
+    unrated_surplus: int = 0
+    """What keeps `unrated` from falling when feedback comes for episodes that it has counted."""
 
     def count(self, progress: TrafficProgress, taken: Sequence[Outcome] = ()) -> None:
+        unrated = self.unrated
         self.until, self.feedback_until = progress.until, progress.feedback_until
         self.waiting, self.unmatched, self.silence_from = progress.waiting, progress.unmatched, progress.silence_from
         self.closed_until = progress.until if progress.closes else self.closed_until
@@ -109,6 +112,7 @@ class TrafficState(msgspec.Struct):
         episodes, feedback = results_in(taken)
         results = Counter(progress.skipped) + Counter(episodes.values())
         self.results = {name: self.results[name] + results[name] for name in EPISODE_RESULTS}
+        self.unrated_surplus = max(0, self.unrated_surplus + unrated - self.unrated)
         passed = Counter[str]({reason: len(offsets) for reason, offsets in progress.passed.items()})
         self.feedback = dict(Counter(self.feedback) + passed + Counter(feedback.values()))
         self.ratings = with_ratings(self.ratings, progress.ratings)
@@ -124,6 +128,11 @@ class TrafficState(msgspec.Struct):
 
     def is_abandoned(self, version: int) -> bool:
         return any(to < version < number for to, number in self.abandoned)
+
+    @property
+    def unrated(self) -> int:
+        """The most episodes that have been without a result at one time. It never falls, as a counter must not."""
+        return self.episodes - sum(self.results.values()) + self.unrated_surplus
 
     @property
     def rated_share(self) -> float | None:

@@ -12,6 +12,7 @@ from stream_rl.config.run_folder import RunFolder
 from stream_rl.episodes import EndReason
 from stream_rl.inspection.dead_letters import read_dead_letters
 from stream_rl.inspection.episodes import Conversation, EpisodeReader, FoundEpisode, Newest
+from stream_rl.inspection.feedback_counts import Tail, read_tail
 from stream_rl.inspection.serving import Serving, read_serving
 from stream_rl.inspection.turns import TurnReader
 from stream_rl.stream.examples import NOUNS
@@ -36,6 +37,8 @@ class Findings:
     problems: Counter[tuple[str, str]] = field(default_factory=Counter)
     """Failed tasks and dead letters, by reason."""
     serving: Serving | None = None
+    feedback: tuple[Ledger, Tail] | None = None
+    """What its feedback is counted from."""
 
 
 async def from_log(log: Log, topics: Topics, reader: TurnReader, saved_rows: Sequence[dict[str, Any]] = ()) -> Findings:
@@ -75,6 +78,7 @@ async def from_log(log: Log, topics: Topics, reader: TurnReader, saved_rows: Seq
         {f"{kind} ({counts[kind]:,} in all)": readable(latest[kind].in_order()) for kind in sorted(latest)},
         problems,
         await read_serving(log, topics, ledger),
+        (ledger, await read_tail(log, topics, ledger.traffic)),
     )
 
 

@@ -10,10 +10,12 @@ import jinja2
 from stream_rl.config import Config
 from stream_rl.inspection import charts
 from stream_rl.inspection.charts import Chart, Line, chart
+from stream_rl.inspection.feedback_advice import feedback_status
 from stream_rl.inspection.findings import Findings
 from stream_rl.inspection.serving import Serving
 from stream_rl.inspection.status import idle_share
 from stream_rl.runtime.escaping import printable
+from stream_rl.stream.traffic_state import FEEDBACK_OUTCOMES
 
 Row = dict[str, Any]
 _MAX_TURN_LENGTH = 6000
@@ -39,6 +41,8 @@ def render(config: Config, findings: Findings) -> str:
     return template.render(
         config=config,
         findings=findings,
+        feedback=findings.feedback and feedback_status(config.serve, *findings.feedback),
+        outcome_of=FEEDBACK_OUTCOMES,
         tiles=[*_tiles(updates, scores), *_serving_tiles(findings.serving)],
         charts=[chart for chart in _charts(updates, scores) if chart],
         width=charts.WIDTH,
@@ -95,6 +99,13 @@ def _charts(updates: list[Row], scores: list[Row]) -> Iterator[Chart | None]:
     def live(figure: str) -> Line:
         return line("", lambda row: row.get("live", {}).get(figure))
 
+    def feedback(outcome: str) -> Line:
+        def count(row: Row) -> float | None:
+            counts = row.get("live", {}).get("feedback")
+            return None if counts is None else counts.get(outcome, 0)
+
+        return line(outcome.replace("_", " "), count)
+
     def of_source(source: str) -> tuple[str, str, list[Line]]:
         def figure(name: str) -> Callable[[Row], float | None]:
             return lambda row: row.get("sources", {}).get(source, {}).get(name)
@@ -107,10 +118,11 @@ def _charts(updates: list[Row], scores: list[Row]) -> Iterator[Chart | None]:
         *map(of_source, dict.fromkeys(source for row in updates + scores for source in row.get("sources", ()))),
         ("Distance from the teacher", "KL, in nats a token", [line("", "teacher_kl")]),
         ("Entropy", "nats a token; near 0 is collapse", [line("", "entropy")]),
-        ("Outcomes", "share of a batch's tasks", [share("trained"), share("no_signal"), share("failed")]),
+        ("Outcomes", "share of a batch's examples", [share("trained"), share("no_signal"), share("failed")]),
         ("Episode length", "sampled tokens", [line("", length)]),
         ("Sampler/learner gap", "nats a token", [line("", "logprob_gap")]),
         ("Time", "seconds an update", [line("in all", "seconds"), line("learner idle", "idle_seconds")]),
+        ("Feedback", "pieces that each update took", [feedback("used"), feedback("no_signal")]),
         ("Latency", "the median seconds of a batch's live replies", [live("latency")]),
         ("Age of live episodes", "in versions", [live("age")]),
     ):

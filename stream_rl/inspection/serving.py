@@ -22,7 +22,7 @@ class Serving(msgspec.Struct, frozen=True):
     latency_median: float | None
     latency_p99: float | None
     episodes: int
-    """Those that have an outcome."""
+    """All that the learner has seen begin."""
     rated_share: float | None
     rollbacks: int
 
@@ -45,7 +45,7 @@ async def read_serving(log: Log, topics: Topics, ledger: Ledger) -> Serving | No
         requests_a_second=(len(calls) - 1) / span if span > 0 else None,
         latency_median=median,
         latency_p99=p99,
-        episodes=sum(ledger.traffic.results.values()),
+        episodes=ledger.traffic.episodes,
         rated_share=ledger.traffic.rated_share,
         rollbacks=ledger.rollbacks,
     )

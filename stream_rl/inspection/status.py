@@ -10,6 +10,8 @@ import msgspec
 from stream_rl.broker.kafka import KafkaLog
 from stream_rl.config import Config
 from stream_rl.config.sources import has_own_tasks
+from stream_rl.inspection.feedback_advice import FeedbackStatus, feedback_status
+from stream_rl.inspection.feedback_counts import read_tail
 from stream_rl.inspection.queues import Pipeline, Queues, read_inbox
 from stream_rl.inspection.serving import Serving, read_serving
 from stream_rl.stream.events import Round
@@ -55,6 +57,7 @@ class Status(msgspec.Struct, frozen=True):
     promoted: int | None
     """The version that gateways are to serve. Without a gate, that is the newest."""
     serving: Serving | None
+    feedback: FeedbackStatus | None
 
 
 async def read_status(config: Config, log: KafkaLog, *, stopped: bool) -> Status:
@@ -69,7 +72,8 @@ async def read_status(config: Config, log: KafkaLog, *, stopped: bool) -> Status
         queues = queues._replace(tasks_waiting=max(0, published - pipeline.admitted))
     quiet = min((max(0.0, time.time() - written) for written in times if written is not None), default=None)
     serving = await read_serving(log, topics, pipeline.ledger)
-    return diagnose(config, pipeline.ledger, queues, quiet, stopped=stopped, serving=serving)
+    feedback = feedback_status(config.serve, pipeline.ledger, await read_tail(log, topics, pipeline.ledger.traffic))
+    return diagnose(config, pipeline.ledger, queues, quiet, stopped=stopped, serving=serving, feedback=feedback)
 
 
 def diagnose(
@@ -80,12 +84,13 @@ def diagnose(
     *,
     stopped: bool,
     serving: Serving | None = None,
+    feedback: FeedbackStatus | None = None,
 ) -> Status:
     rows = ledger.recent
     state, detail, bottleneck = _state(config, ledger, queues)
     if state == "waiting for tasks" and serving and not queues.tasks_waiting and not queues.open:
-        state, detail = "serving", f"An update takes up to {config.serve.episodes_per_update} settled live episodes."
-        bottleneck = None
+        state, detail = "serving", f"An update takes up to {config.serve.episodes_per_update} episodes with feedback."
+        bottleneck = "learner" if feedback and feedback.overdue else None
     idle = idle_share(rows)
     usual = statistics.median(row["seconds"] - row.get("idle_seconds", 0) for row in rows) if rows else 0
     if stopped and state != "ended":
@@ -115,6 +120,7 @@ def diagnose(
         rollbacks=ledger.rollbacks,
         promoted=ledger.served.number if ledger.served else None,
         serving=serving,
+        feedback=feedback,
     )
 
 

@@ -16,6 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from stream_rl.config import Config
 from stream_rl.config.run_folder import RunFolder, rows_in
 from stream_rl.config.sources import has_held_out_tasks, has_own_tasks
+from stream_rl.inspection.feedback_counts import in_words
 from stream_rl.runtime.escaping import one_line, printable
 from stream_rl.stream.topics import Topics
 
@@ -65,7 +66,7 @@ class ProgressView:
         if (serve := config.serve).port:
             host = f"[{serve.host}]" if ":" in serve.host else serve.host
             self.say(
-                f"Serving at http://{host}:{serve.port}/v1, once the model is loaded. Send rewards to /v1/rewards,"
+                f"Serving at http://{host}:{serve.port}/v1, once the model is loaded. Send feedback to /v1/rewards,"
             )
             self.say(
                 f"or one JSON object a line: kcat -P -b {shlex.quote(address)} -t {Topics(config.run.name).rewards}"
@@ -129,9 +130,21 @@ class ProgressView:
             left = f"  {timedelta(seconds=round((updates - update) * statistics.median(self._seconds)))} left"
         if row.get("demonstrations") and "loss" in row:
             return f"update {place}  imitating {row['demonstrations']} demonstrations  loss {row['loss']:.3f}"
-        reward = "  n/a" if row["reward"] is None else f"{row['reward']:.3f}"
-        note = "" if row["trained"] else "  (no signal)" if row["no_signal"] else "  (all tasks failed)"
-        age = f"staleness {row['staleness']}"
-        if (live := row.get("live")) and live["age"] is not None:
-            age = f"live episodes {live['episodes']} ({live['rated']} rated, {live['age']:.1f} versions old)"
-        return f"update {place}  reward {reward}  {age}  {row['tokens_per_second']:5.0f} tokens/s{left}{note}"
+        live = _live_figures(row["live"]) if "live" in row else ""
+        figure = "reward   n/a" if row["reward"] is None else f"reward {row['reward']:.3f}"
+        if live and row["reward"] is None and "loss" in row:  # corrections and preferences have no reward
+            figure = f"loss {row['loss']:.3f}"
+        failure = "  (all examples failed)" if live else "  (all tasks failed)"
+        note = "" if row["trained"] else "  (no signal)" if row["no_signal"] else failure
+        batch = live or f"staleness {row['staleness']}"
+        return f"update {place}  {figure}  {batch}  {row['tokens_per_second']:5.0f} tokens/s{left}{note}"
+
+
+def _live_figures(live: dict[str, Any]) -> str:
+    """Nothing if the update took no live episode."""
+    taken = sum(live[result] for result in ("trained", "no_signal", "failed"))
+    if not taken:
+        return ""
+    age = "" if live["age"] is None else f" ({live['age']:.1f} versions old)"
+    feedback = in_words(live.get("feedback", {}))
+    return f"live episodes {taken}{age}" + (f"  feedback {feedback}" if feedback else "")

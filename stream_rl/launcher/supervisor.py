@@ -18,6 +18,7 @@ from stream_rl.config.run_folder import RunFolder
 from stream_rl.config.sources import has_own_tasks, only_imitates
 from stream_rl.data.sources import load_run_data
 from stream_rl.inference.vllm.settings import require_temperatures
+from stream_rl.launcher.feedback_watch import FeedbackWatch
 from stream_rl.launcher.launch import GATEWAY, LEARNER, Service, plan_services
 from stream_rl.launcher.notices import Mailbox, Notice
 from stream_rl.launcher.progress import ProgressView
@@ -84,10 +85,12 @@ async def _train_in(folder: RunFolder, config: Config, services: list[Service], 
         folder.save_config()
         await warn_of_weak_topics(log, config)
         view.introduce(log.address, ledger.latest.number if ledger.latest else None)
+        feedback = FeedbackWatch(config, log, view)
         with view.showing():
             in_memory = log.address == "memory"
             running = _in_this_process(config, log) if in_memory else _supervise(folder, services, broker, view)
-            await run_beside(running, view.follow(), _watch_broker(log, view))
+            await run_beside(running, view.follow(), feedback.follow(), _watch_broker(log, view))
+        await feedback.look(is_last=True)
 
 
 class _Supervised:

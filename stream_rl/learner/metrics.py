@@ -67,9 +67,11 @@ class LearnerMetrics:
 
     def _counts(self, ledger: Ledger) -> Iterator[Metric]:
         episodes = {reason.value: 0 for reason in EndReason} | ledger.totals.end_reasons
+        traffic = ledger.traffic
+        live = traffic.results | {"unrated": traffic.unrated}
         for name, meaning, label, counts in (
             ("stream_rl_groups", "The groups that updates consumed.", "outcome", ledger.totals.outcomes),
-            ("stream_rl_live_episodes", "The live episodes that have an outcome.", "outcome", ledger.traffic.results),
+            ("stream_rl_live_episodes", "Live episodes, by what became of them.", "outcome", live),
             ("stream_rl_episodes", "The episodes that updates consumed.", "end_reason", episodes),
         ):
             family = CounterMetricFamily(name, meaning, labels=[label])
@@ -77,7 +79,6 @@ class LearnerMetrics:
                 family.add_metric([value], count)
             yield family
         yield CounterMetricFamily("stream_rl_trained_tokens", "Tokens trained on.", ledger.totals.trained_tokens)
-        yield CounterMetricFamily(
-            "stream_rl_rated_episodes", "Live episodes that settled with a reward.", ledger.traffic.rated
-        )
+        yield CounterMetricFamily("stream_rl_served_episodes", "Live episodes that have begun.", traffic.episodes)
+        yield CounterMetricFamily("stream_rl_rated_episodes", "Live episodes that have had feedback.", traffic.rated)
         yield CounterMetricFamily("stream_rl_rollbacks", "Rollbacks, by the gate or by hand.", ledger.rollbacks)

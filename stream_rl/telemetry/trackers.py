@@ -26,6 +26,7 @@ def tracking(config: TelemetryConfig, run: RunConfig, run_id: str) -> Iterator[C
         nested = {
             f"{key}/{name}": n for key in ("end_reasons", "metrics", "live") for name, n in row.get(key, {}).items()
         }
+        nested |= {f"live/feedback/{name}": n for name, n in row.get("live", {}).get("feedback", {}).items()}
         sources = {f"{source}/{name}": n for source, own in row.get("sources", {}).items() for name, n in own.items()}
         figures = {**row, **nested, **{f"sources/{name}": n for name, n in sources.items()}}
         values = {

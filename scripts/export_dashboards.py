@@ -11,6 +11,7 @@ from grafana_foundation_sdk.models.dashboard import DashboardCursorSync, Dashboa
 FOLDER = Path(__file__).parent.parent / "deploy" / "grafana" / "dashboards"
 PROMETHEUS = DataSourceRef(type_val="prometheus", uid="prometheus")
 SHARE = "percentunit"
+WASTED = '{outcome!="used"}'
 
 
 def rate(counter: str) -> str:
@@ -176,11 +177,13 @@ def serving() -> list[Any]:
         return f"histogram_quantile({quantile}, sum by (le) ({rate('stream_rl_request_seconds_bucket')}))"
 
     requests, rated = rate("stream_rl_requests_total"), "sum(stream_rl_rated_episodes_total)"
+    served = "sum(stream_rl_served_episodes_total)"
+    final, pending = "stream_rl_feedback_total", "stream_rl_pending_feedback"
     return [
         figure("Served version", "The oldest that a gateway serves.", "min(stream_rl_served_version)"),
         figure("Requests a second", "To all gateways, over the time range.", f"sum({requests})"),
         figure("Median latency", "From a chat request to its last byte.", latency(0.5), "s"),
-        figure("Rated", "Of all settled episodes so far.", f"{rated} / sum(stream_rl_live_episodes_total)", SHARE),
+        figure("Rated", "Of all live episodes so far.", f"{rated} / {served}", SHARE),
         figure("Held-out pass@1", "The last validation's score.", "stream_rl_validation_pass_ratio", SHARE),
         figure("Rollbacks", "By the gate or by hand.", "stream_rl_rollbacks_total"),
         curves(
@@ -201,11 +204,35 @@ def serving() -> list[Any]:
         ),
         curves(
             "Live episodes",
-            "So far, by what became of them. Many `expired` mean that the learner cannot keep up.",
-            {"{{outcome}}": "stream_rl_live_episodes_total", "rated": rated},
+            "So far, by what became of them. One counts again when later feedback has an update take it again.",
+            {"{{outcome}}": "stream_rl_live_episodes_total", "rated": rated, "all": served},
         ),
         curves(
-            "Replies not logged", "While the broker was away.", {"{{instance}}": "stream_rl_unlogged_replies_total"}
+            "Feedback",
+            "So far, by what became of it. If most of it is not `used`, `stream-rl status` says why and what to do.",
+            {"{{outcome}}": f"sum by (outcome) ({final} or {pending})"},
+        ),
+        curves(
+            "Feedback that taught nothing",
+            "Pieces a second, by reason. The alert FeedbackWasted in docs/monitoring.md has the remedy for each.",
+            {"{{reason}}": f"sum by (reason) ({rate(final + WASTED)})"},
+        ),
+        curves(
+            "Feedback that waits",
+            "`waiting` includes a window's worth. `overdue` grows if the learner is behind. `unmatched` has no target.",
+            {"{{outcome}}": pending, "overdue": "stream_rl_overdue_feedback"},
+        ),
+        curves(
+            "Spool",
+            "What gateways hold on disk until the broker takes it.",
+            {"{{instance}}": "stream_rl_spool_bytes", "limit of {{instance}}": "stream_rl_spool_limit_bytes"},
+            "bytes",
+        ),
+        curves("Records in the spool", "Replies and feedback.", {"{{instance}}": "stream_rl_spool_records"}),
+        curves(
+            "Replies not logged",
+            "So far. Neither the broker nor the spool took them, so their feedback stays unmatched.",
+            {"{{instance}}": "stream_rl_unlogged_replies_total"},
         ),
     ]
 

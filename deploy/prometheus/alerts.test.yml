@@ -149,7 +149,7 @@ tests:
             exp_annotations: {summary: "One reply in a hundred takes over a minute."}
       - {alertname: RepliesSlow, eval_time: 40m}
 
-  - name: the broker is away for two minutes
+  - name: a spool is full for two minutes
     interval: 1m
     input_series:
       - {series: 'stream_rl_unlogged_replies_total{instance="a"}', values: 0+0x9 40 80+0x20}
@@ -159,7 +159,7 @@ tests:
         eval_time: 12m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
-            exp_annotations: {summary: "The gateway a answers calls that the broker does not take."}
+            exp_annotations: {summary: "The gateway a answers calls that neither the broker nor its spool takes."}
       - {alertname: RepliesNotLogged, eval_time: 20m}
 
   - name: a gateway misses a promotion, and catches up
@@ -179,7 +179,7 @@ tests:
   - name: rewards stop coming, and come again
     interval: 1m
     input_series:
-      - {series: 'stream_rl_live_episodes_total{outcome="unrated"}', values: 0+10x120}
+      - {series: 'stream_rl_served_episodes_total', values: 0+10x120}
       - {series: 'stream_rl_rated_episodes_total', values: 0+1x19 19+0x79 20+1x20}
     alert_rule_test:
       - {alertname: NothingRated, eval_time: 60m}
@@ -187,7 +187,7 @@ tests:
         eval_time: 90m
         exp_alerts:
           - exp_labels: {severity: warning}
-            exp_annotations: {summary: "Live episodes have settled in the last hour, and none had a reward."}
+            exp_annotations: {summary: "Over 100 live episodes have begun in the last hour, and none has had feedback."}
       - {alertname: NothingRated, eval_time: 105m}
 
   - name: one rollback
@@ -202,3 +202,87 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "The run has gone back to an earlier version in the last 15 minutes."}
       - {alertname: RolledBack, eval_time: 45m}
+
+  - name: feedback that waits for a long window is not missing
+    interval: 1m
+    input_series:
+      - {series: 'stream_rl_served_episodes_total', values: 0+10x120}
+      - {series: 'stream_rl_rated_episodes_total', values: 0+0x120}
+      - {series: 'stream_rl_pending_feedback{outcome="waiting"}', values: 0+1x120}
+    alert_rule_test:
+      - {alertname: NothingRated, eval_time: 90m}
+
+  - name: one spool fills fast and drains, one stays over half full, and one fills slowly
+    interval: 1m
+    input_series:
+      - {series: 'stream_rl_spool_bytes{instance="a"}', values: 0+0x9 20+20x14 0+0x20}
+      - {series: 'stream_rl_spool_bytes{instance="b"}', values: 600+0x24 0+0x20}
+      - {series: 'stream_rl_spool_bytes{instance="c"}', values: 0+1x45}
+      - {series: 'stream_rl_spool_records{instance="a"}', values: 0+0x9 2+2x14 0+0x20}
+      - {series: 'stream_rl_spool_records{instance="b"}', values: 60+0x24 0+0x20}
+      - {series: 'stream_rl_spool_records{instance="c"}', values: 0+1x45}
+      - {series: 'stream_rl_spool_limit_bytes{instance="a"}', values: 1000+0x45}
+      - {series: 'stream_rl_spool_limit_bytes{instance="b"}', values: 1000+0x45}
+      - {series: 'stream_rl_spool_limit_bytes{instance="c"}', values: 1000+0x45}
+    alert_rule_test:
+      - {alertname: SpoolFilling, eval_time: 1m}
+      - alertname: SpoolFilling
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "The spool of the gateway a is over half full, or will be full within an hour."}
+          - exp_labels: {severity: warning, instance: b}
+            exp_annotations: {summary: "The spool of the gateway b is over half full, or will be full within an hour."}
+      - {alertname: SpoolFilling, eval_time: 25m}
+
+  - name: most feedback is too old for an hour, and a little is replaced throughout
+    interval: 1m
+    input_series:
+      - {series: 'stream_rl_feedback_total{outcome="used",reason="trained"}', values: 0+4x180}
+      - {series: 'stream_rl_feedback_total{outcome="replaced",reason="replaced"}', values: 0+1x180}
+      - {series: 'stream_rl_feedback_total{outcome="expired",reason="too_old"}', values: 0+0x59 10+10x59 600+0x60}
+    alert_rule_test:
+      - {alertname: FeedbackWasted, eval_time: 70m}
+      - alertname: FeedbackWasted
+        eval_time: 110m
+        exp_alerts:
+          - exp_labels: {severity: warning, reason: too_old}
+            exp_annotations: {summary: "Most of the last hour's feedback taught nothing. One reason is too_old."}
+      - {alertname: FeedbackWasted, eval_time: 170m}
+
+  - name: a few pieces of feedback that teach nothing are no cause for alarm
+    interval: 1m
+    input_series:
+      - {series: 'stream_rl_feedback_total{outcome="used",reason="trained"}', values: 0+0x60}
+      - {series: 'stream_rl_feedback_total{outcome="no_signal",reason="no_signal"}', values: 0+0x9 3+0x50}
+      - {series: 'stream_rl_pending_feedback{outcome="unmatched"}', values: 0+0x9 3+0x50}
+    alert_rule_test:
+      - {alertname: FeedbackWasted, eval_time: 50m}
+      - {alertname: FeedbackUnmatched, eval_time: 50m}
+
+  - name: a producer sends the wrong ids for an hour
+    interval: 1m
+    input_series:
+      - {series: 'stream_rl_feedback_total{outcome="used",reason="trained"}', values: 0+5x59 295+0x59 300+5x60}
+      - {series: 'stream_rl_pending_feedback{outcome="unmatched"}', values: 0+0x59 5+5x59 300+0x60}
+    alert_rule_test:
+      - {alertname: FeedbackUnmatched, eval_time: 70m}
+      - alertname: FeedbackUnmatched
+        eval_time: 115m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "More of the last hour's feedback named no logged reply than was used."}
+      - {alertname: FeedbackUnmatched, eval_time: 160m}
+
+  - name: a burst of feedback drains, and later a backlog grows for an hour
+    interval: 1m
+    input_series:
+      - {series: stream_rl_overdue_feedback, values: 0+0x9 5000-100x49 0+0x19 100+100x59 5900-100x30}
+    alert_rule_test:
+      - {alertname: FeedbackBacklog, eval_time: 45m}
+      - alertname: FeedbackBacklog
+        eval_time: 120m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "Feedback has come faster than the learner takes it for 30 minutes."}
+      - {alertname: FeedbackBacklog, eval_time: 155m}

@@ -71,7 +71,17 @@ groups:
         expr: increase(stream_rl_unlogged_replies_total[5m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: The gateway {{ $labels.instance }} answers calls that the broker does not take.
+          summary: The gateway {{ $labels.instance }} answers calls that neither the broker nor its spool takes.
+
+      - alert: SpoolFilling
+        expr: >-
+          stream_rl_spool_bytes > 0.5 * stream_rl_spool_limit_bytes
+          or (predict_linear(stream_rl_spool_bytes[10m], 3600) > stream_rl_spool_limit_bytes
+          and stream_rl_spool_records > 0)
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The spool of the gateway {{ $labels.instance }} is over half full, or will be full within an hour.
 
       - alert: GatewayBehind
         expr: stream_rl_served_version < on () group_left max(stream_rl_promoted_version offset 5m)
@@ -80,12 +90,43 @@ groups:
           summary: The gateway {{ $labels.instance }} lacks a version that was promoted 5 minutes ago.
 
       - alert: NothingRated
+        # An episode counts as rated only once it has ended, which may take longer than an hour.
         expr: >-
           sum(increase(stream_rl_rated_episodes_total[1h])) == 0
-          and sum(increase(stream_rl_live_episodes_total[1h])) > 100
+          and sum(increase(stream_rl_served_episodes_total[1h])) > 100
+          unless sum(delta(stream_rl_pending_feedback{outcome="waiting"}[1h])) > 0
         labels: {severity: warning}
         annotations:
-          summary: Live episodes have settled in the last hour, and none had a reward.
+          summary: Over 100 live episodes have begun in the last hour, and none has had feedback.
+
+      - alert: FeedbackWasted
+        # It fires for each reason that has over a fifth of what taught nothing.
+        expr: >-
+          sum by (reason) (increase(stream_rl_feedback_total{outcome!="used"}[1h]))
+          > scalar(sum(increase(stream_rl_feedback_total{outcome!="used"}[1h]))) / 5
+          and on () sum(increase(stream_rl_feedback_total{outcome!="used"}[1h]))
+          > clamp_min(sum(increase(stream_rl_feedback_total{outcome="used"}[1h])), 10)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Most of the last hour's feedback taught nothing. One reason is {{ $labels.reason }}.
+
+      - alert: FeedbackUnmatched
+        # Such feedback waits for its target for days before it reaches the counter.
+        expr: >-
+          sum(delta(stream_rl_pending_feedback{outcome="unmatched"}[1h]))
+          > clamp_min(sum(increase(stream_rl_feedback_total{outcome="used"}[1h])), 10)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: More of the last hour's feedback named no logged reply than was used.
+
+      - alert: FeedbackBacklog
+        expr: stream_rl_overdue_feedback > 0 and delta(stream_rl_overdue_feedback[15m]) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Feedback has come faster than the learner takes it for 30 minutes.
 
       - alert: RolledBack
         expr: increase(stream_rl_rollbacks_total[15m]) > 0

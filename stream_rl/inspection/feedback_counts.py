@@ -108,6 +108,7 @@ def _overdue(serve: ServeConfig, ledger: Ledger, waiting: int) -> int:
     sizes = [sum(live.get(result, 0) for result in ("trained", "no_signal", "failed")) for live in taken]
     if len(sizes) < _UPDATES_FOR_A_PACE or min(sizes) < serve.episodes_per_update:
         return 0
-    a_batch = statistics.mean(sum(live.get("feedback", {}).values()) for live in taken)
+    outcomes = [live.get("feedback", {}) for live in taken]
+    a_batch = statistics.mean(counts.get("used", 0) + counts.get("no_signal", 0) for counts in outcomes)
     updates_a_window = serve.reward_window / max(1e-3, statistics.median(row["seconds"] for row in ledger.recent))
     return max(0, waiting - math.ceil(2 * a_batch * (updates_a_window + 1))) if a_batch else 0

@@ -103,6 +103,8 @@ def diagnose(
         # Who works at this instant says little, since the two sides take turns.
         starved = not has_own_tasks(config) and not queues.tasks_waiting and len(queues.open) <= 1
         bottleneck = "learner" if idle < _WAITING_SHARE else "tasks" if starved else "workers"
+        if bottleneck == "tasks" and serving and not any(ledger.totals.outcomes.values()):
+            bottleneck = None  # it has waited for feedback, and never had tasks
     return Status(
         state=state,
         detail=detail,

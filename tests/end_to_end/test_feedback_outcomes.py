@@ -41,7 +41,9 @@ def test_the_console_status_the_metrics_and_the_report_agree_with_the_audit(tmp_
     assert re.search(r"^update 2/2  loss \S+  live episodes 2 .* feedback 2 used ", output.read_text(), re.MULTILINE)
     assert "feedback in all: 4 used, 5 unmatched\n5 of 9 pieces" in output.read_text()
 
-    status, audited = json.loads(stream_rl("status", run, "--json").stdout)["feedback"], audit(run)["feedback"]
+    whole = json.loads(stream_rl("status", run, "--json").stdout)
+    assert whole["bottleneck"] != "tasks"
+    status, audited = whole["feedback"], audit(run)["feedback"]
     names = ("records", "used", "waiting", "no_signal", "replaced", "unmatched", "expired")
     assert [status[name] for name in names] == [audited[name] for name in names] == [9, 4, 0, 0, 0, 5, 0]
     stream_rl("report", run)

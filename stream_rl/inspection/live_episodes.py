@@ -112,9 +112,9 @@ class LiveReader:
         ratings = [rating for _, rating in self._verdicts(standing, ratings_only=True)]
         return LivePointer(offsets, Sampling(), math.fsum(ratings) if ratings else None, list(standing.feedback))
 
-    def _verdicts(self, standing: Standing, *, ratings_only: bool) -> list[tuple[list[Reply], float]]:
+    def _verdicts(self, standing: Standing, *, ratings_only: bool) -> list[tuple[Iterable[Reply], float]]:
         """Each rating that stands, with the replies that it names. A preference counts as 1 and -1."""
-        latest, verdicts = dict[object, int](), list[tuple[list[Reply], float]]()
+        latest, verdicts = dict[object, int](), list[tuple[Iterable[Reply], float]]()
         for offset, state in sorted(standing.feedback.items()):
             if state not in ("replaced", "unmatched", "too_late"):
                 given = decode_feedback((record := self._outcomes.sent[offset].record).value)
@@ -125,7 +125,7 @@ class LiveReader:
             for target, value in zip(sent.targets, values, strict=False):
                 named = self._outcomes.recount.named(target, sent.time)
                 if value is not None and named and named.episode is standing.episode:
-                    verdicts.append((list(named.replies), value))
+                    verdicts.append((named.replies, value))
         return verdicts
 
     def _facts(self, standing: Standing) -> LiveFacts:
@@ -147,7 +147,7 @@ class LiveReader:
 
     def _rejected(self, standing: Standing) -> set[tuple[str, int]]:
         replies = standing.episode.replies
-        if not standing.feedback or not any(reply.choice for reply in replies):
+        if not standing.feedback or len(replies) > MOST_STEPS or not any(reply.choice for reply in replies):
             return set()
         scores, best = dict.fromkeys(replies, 0.0), dict[str, float]()
         for named, value in self._verdicts(standing, ratings_only=False):

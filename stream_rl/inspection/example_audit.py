@@ -10,25 +10,26 @@ from stream_rl.inspection.traffic_history import Take
 from stream_rl.stream.examples import LivePointer
 
 
-def taken_twice(takes: Sequence[Take]) -> tuple[set[int], set[int]]:
-    """The feedback that was, and the first offsets of the episodes that were without any.
+def taken_twice(takes: Sequence[Take]) -> tuple[set[int], int]:
+    """The feedback that was, and how many episodes were without any.
 
-    One update may have a correction in two examples of an episode, and a preference in those of two episodes.
+    One update may have a correction in two examples of an episode, and a preference in those of two episodes. An
+    episode that a slow or spooled reply has made longer since it was taken has a new silence.
     """
     updates, in_update, update = dict[int, int](), set[tuple[int, int, bool]](), None
-    feedback, silences = set[int](), Counter[int]()
+    feedback, silences = set[int](), Counter[tuple[int, int]]()
     for take in takes:
         pointer = take.pointer
         if take.update != update:
             in_update, update = set(), take.update
         if not pointer.feedback:
-            silences[pointer.offsets[0]] += 1
+            silences[pointer.offsets[0], pointer.offsets[-1]] += 1
         for offset in pointer.feedback or ():
             use = (offset, pointer.offsets[0], pointer.is_corrected)
             if updates.setdefault(offset, update) != update or use in in_update:
                 feedback.add(offset)
             in_update.add(use)
-    return feedback, {offset for offset, count in silences.items() if count > 1}
+    return feedback, sum(count > 1 for count in silences.values())
 
 
 def faulty_examples(outcomes: LiveOutcomes, oldest_reply: int, oldest_feedback: int) -> list[str]:
@@ -85,6 +86,6 @@ def _named_in(episode: LiveEpisode, sent: Sent, recount: Recount) -> list[list[R
 def _may_be_credited(reply: Reply, named: list[Reply]) -> bool:
     """Only a reply of an earlier call can have led to one that is named."""
     return any(
-        other is reply or (other.id != reply.id and (reply.offset < other.offset or reply.ended < other.ended))
+        other is reply or (other.id != reply.id and (reply.offset < other.offset or reply.ended <= other.ended))
         for other in reversed(named)
     )

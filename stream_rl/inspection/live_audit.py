@@ -116,14 +116,14 @@ class LiveAuditor:
             (never_logged, "records of feedback that a gateway accepted are missing from the log"),
             (replies.missing(oldest_reply)[1], "replies that a gateway promised to log are missing from the log"),
             (len(twice), "records of feedback were trained twice"),
-            (len(silences), "live episodes were trained twice without new feedback"),
+            (silences, "live episodes were trained twice without new feedback"),
             (len(history.decided_twice - twice), "records of feedback have more than one outcome"),
         ):
             self._breaches += [f"{count} {fault}"] * bool(count)
         self._breaches += faulty_examples(outcomes, oldest_reply, oldest)
         self._gate.check_replies(outcomes.replies_by_version)
         rewards = {"rewards": held.total(), "rewards_late": held["too_late"], "rewards_unmatched": held["unmatched"]}
-        live = LiveAudit(episodes.total(), trained_twice=len(twice) + len(silences), **episodes, **rewards)
+        live = LiveAudit(episodes.total(), trained_twice=len(twice) + silences, **episodes, **rewards)
         return live, FeedbackAudit(counts.total(), **counts)
 
     def _count_missing_feedback(self, oldest: int, numbered: int) -> Counter[str]:

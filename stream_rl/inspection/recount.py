@@ -103,7 +103,7 @@ class Recount:
             if episode.began <= time:
                 return Named(episode, _of_calls_begun(episode, time))
         first = min(self.by_episode_id[id], key=attrgetter("began"))
-        is_soon = first.began < time + self._window_at(first.offset)
+        is_soon = first.began - self._window_at(first.offset) <= time
         return Named(self.episode_of(first), self._choices[first.id]) if is_soon else None
 
 

@@ -1,18 +1,28 @@
-"""How much each token of a live reply weighs in the loss, in the place of an importance weight."""
+"""How much each token of a live reply weighs in the loss, in the place of an importance weight.
+
+A live reply may be weeks old, or greedy, and importance weights suit neither. So a good reply is simply imitated, which
+is safe at any age. Pushing a bad one down has no natural end, so its weight is the product of three factors:
+
+    taper   the reply's probability now over what it was, at most 1. A mistake that the model has dropped is left alone.
+    boost   1 / (1 - that probability), within a bound. A mistake that the model is sure of has almost no gradient.
+    blame   a token's surprise over the reply's mean, at most 1. It spares what any reply would have, such as its end.
+"""
 
 import torch
 from torch import Tensor
 
-_MOST_BOOST = 4.0
+_MOST_BOOST = 10.0
 
 
 def feedback_weights(start: Tensor, sampler: Tensor, advantages: Tensor, starts: Tensor) -> Tensor:
-    """Each is [tokens], and `starts` marks the first token of each reply."""
+    """Each is [tokens]. The first two are log-probabilities, and `starts` marks the first token of each reply."""
     replies = starts.cumsum(0) - 1
 
     def sums(values: Tensor) -> Tensor:
         return values.new_zeros(int(starts.sum())).index_add(0, replies, values)[replies]
 
-    taper = sums(start - sampler).clamp(max=0).exp()
-    boost = 1 / (1 - sums(start).exp()).clamp(min=1 / _MOST_BOOST)
-    return torch.where(advantages < 0, taper * boost, 1.0)
+    whole = sums(start)
+    taper = (whole - sums(sampler)).clamp(max=0).exp()
+    boost = 1 / (1 - whole.exp()).clamp(min=1 / _MOST_BOOST)
+    blame = (start * sums(torch.ones_like(start)) / whole.clamp(max=-1e-30)).clamp(max=1)
+    return torch.where(advantages < 0, taper * boost * blame, 1.0)

@@ -1,4 +1,4 @@
-"""The real model behind a gateway, with no tasks: traffic from the `openai` client, and rewards through kcat.
+"""The live demo's ticket router, with traffic from the `openai` client and ratings through kcat.
 
 .venv/bin/python benchmarks/live.py [--rated 0.5] [--invert] [--outage] [key=value …]
 
@@ -68,7 +68,7 @@ def swaps_in(folder: RunFolder) -> list[float]:
 async def measure(overrides: list[str], options: argparse.Namespace) -> None:
     async def rate(one: Visit) -> None:
         if random.random() < options.rated:
-            line = json.dumps({"target": one.episode, "reward": float(one.is_right != is_inverted)})
+            line = json.dumps({"target": one.reply_id, "reward": float(one.is_right != is_inverted)})
             await (await asyncio.create_subprocess_exec(*kcat, stdin=asyncio.subprocess.PIPE)).communicate(
                 line.encode()
             )
@@ -88,7 +88,7 @@ async def measure(overrides: list[str], options: argparse.Namespace) -> None:
 
     config, calls, is_inverted = load_config(CONFIG, overrides), Calls(), False
     folder, topics = RunFolder(config), Topics(config.run.name)
-    async with served(overrides) as client:
+    async with served(CONFIG, overrides) as client:
         hooks = {"request": [calls.began], "response": [calls.ended]}
         client = client.with_options(http_client=type(client._client)(event_hooks=hooks, timeout=600))
         kcat = ["kcat", "-P", "-b", await EmbeddedBroker(folder.path).find(), "-t", topics.rewards]
@@ -105,7 +105,7 @@ async def measure(overrides: list[str], options: argparse.Namespace) -> None:
             print(json.dumps({"logged_again": calls.seen[-1][2]}))
     async with visit_run(config) as log:
         report = await audit(log, topics)
-    print(report.live, f"rollbacks={report.rollbacks}", f"breaches={report.breaches}")
+    print(report.live, report.feedback, f"rollbacks={report.rollbacks}", f"breaches={report.breaches}")
 
 
 if __name__ == "__main__":

@@ -159,10 +159,10 @@ class Trial:
         return feedback
 
     async def _ask(self, row: Json, **asks_for: Any) -> ChatCompletion:
-        """`chat.completions.create` would spend more CPU on checking the worked examples than the call takes."""
         messages = [*self._opening, {"role": "user", "content": row["text"]}]
-        body = {"model": "stream-rl", "messages": messages, "max_tokens": self._options.max_tokens, **asks_for}
-        return await self._client.post("/chat/completions", body=body, cast_to=ChatCompletion)
+        return await self._client.chat.completions.create(
+            model="stream-rl", messages=messages, max_tokens=self._options.max_tokens, **asks_for
+        )
 
     async def _send(self, feedback: Sequence[Json]) -> None:
         for some in in_parts(feedback, LONGEST_LIST):
@@ -237,7 +237,7 @@ if __name__ == "__main__":
     parser.add_argument("--calls", type=int, default=2000)
     parser.add_argument("--points", type=int, default=5, help="how many scores to take before the last")
     parser.add_argument("--score-start", action="store_true", help="score the untrained model too")
-    parser.add_argument("--max-tokens", type=int, default=3, help="it must hold the longest label")
+    parser.add_argument("--max-tokens", type=int, default=3, help="room for the longest label and its end")
     parser.add_argument("--keep", type=Path, help="a new folder to keep the run in, for `stream-rl replay`")
     given = parser.parse_intermixed_args()
     if given.calls < 1 or given.points < 0:

@@ -33,7 +33,7 @@ from stream_rl.stream.topics import Topics
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 from live_demo import send_feedback, served
 
-CALLERS, BATCHES_AHEAD, LONGEST_LIST, PATIENCE = 32, 2, 100, 300
+CALLERS, BATCHES_AHEAD, LONGEST_LIST, PATIENCE = 32, 2, 1000, 300
 SETTINGS = {
     "broker": "embedded",
     "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
@@ -124,7 +124,10 @@ class Trial:
         self.curve: list[Json] = []
 
     async def run(self) -> None:
-        """Late feedback is sent in as many parts as there are scores, since only an idle learner can be scored."""
+        """Only an idle learner can be scored, so late feedback is sent in as many parts as there are scores.
+
+        The oldest goes first. An earlier reply whose thumb is yet to come would be taken for silence.
+        """
         epochs = (self._rng.sample(self._train, len(self._train)) for _ in itertools.count())
         rows = list(itertools.islice(itertools.chain.from_iterable(epochs), self._options.calls))
         if self._options.score_start:

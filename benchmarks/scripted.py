@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -33,6 +34,7 @@ from stream_rl.config.run_folder import RunFolder
 from stream_rl.episodes import LOGPROB, TOKEN, Ending, EndReason, TokenStep, pack
 from stream_rl.inference.base import Reply, Request
 from stream_rl.rollout.blueprint import Blueprint
+from stream_rl.rollout.demonstration import correction_tokens
 from stream_rl.rollout.dialogue import Limits, TokenPolicy
 from stream_rl.rollout.episode import EpisodeRunner, OnStep
 from stream_rl.runtime.processes import Child
@@ -183,7 +185,9 @@ async def serve(role: str, config: Config) -> None:
 
             tasks = [json.dumps({"question": f"Task number {n}"}).encode() for n in range(shape.get("tasks", 1000))]
             data = RunData([TrainingTasks(tasks)] * bool(tasks), [])
-            await Learner(config, log, "scripted", Backend(folder.path), data, Reporter(folder, Chat())).run()
+            backend, reporter = Backend(folder.path), Reporter(folder, chat := Chat())
+            encode = partial(correction_tokens, chat)
+            await Learner(config, log, "scripted", backend, data, reporter, encode, folder.index).run()
 
 
 class Run:

@@ -91,9 +91,10 @@ class Trial:
         began = time.monotonic()
         for tenths in (1, 3, 6, 10):
             await self._until(lambda wanted=self._episodes * tenths // 10: done() >= wanted)
-            memory = round(psutil.Process(self._run.children[-1].pid).memory_info().rss / 1e6)
-            sizes = {"learner_mb": memory, "index_mb": megabytes(self._run.folder.index, "**/*")}
-            print(json.dumps({"episodes": self._episodes, name: done(), **sizes}), flush=True)
+            learner = psutil.Process(self._run.children[-1].pid)
+            point = {"episodes": self._episodes, name: done(), "learner_mb": round(learner.memory_info().rss / 1e6)}
+            point["learner_cpu_seconds"] = round(sum(learner.cpu_times()[:2]), 1)
+            print(json.dumps(point | {"index_mb": megabytes(self._run.folder.index, "**/*")}), flush=True)
         return time.monotonic() - began
 
     async def _restart(self, *, with_index: bool) -> float:

@@ -51,7 +51,7 @@ class Conversation:
         self.failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         """It gets the first error of the sampler or of the log. Neither is the program's doing."""
 
-    def answer(self, call: Call, body: bytes = b"") -> Answer:
+    def answer(self, call: Call, body: bytes) -> Answer:
         self._require_room(call)
         messages, digest = self._history.restore(call.messages)
         answer = Answer(call, self._dialogue, self._prompt(call, messages))

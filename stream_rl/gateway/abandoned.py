@@ -25,7 +25,7 @@ class AbandonedSpools:
         while True:
             try:
                 async with contextlib.AsyncExitStack() as closing:
-                    self.held = await self._disk.abandoned(delivery.run_id)
+                    self.held = await self._disk.spools(delivery.run_id)
                     for spool in self.held:
                         closing.push_async_callback(spool.close)
                     for spool in self.held:

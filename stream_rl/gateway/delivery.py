@@ -1,7 +1,7 @@
 """Puts a gateway's records into the log once each, over one connection.
 
-A write that was not acknowledged may be in the log all the same, and so may any record in a dead gateway's spool. Before
-such a record is sent, its topic is read back for its stamp.
+A write that was not acknowledged may be in the log all the same, and so may any record in a dead gateway's spool.
+Before such a record is sent, its topic is read back for its stamp.
 """
 
 import asyncio

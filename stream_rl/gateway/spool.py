@@ -77,8 +77,8 @@ class Spool(Protocol):
 class Disk(Protocol):
     def new_spool(self, run_id: str) -> Spool: ...
 
-    async def abandoned(self, run_id: str) -> Sequence[Spool]:
-        """The spools of this run's dead gateways. They are the caller's until it closes them."""
+    async def spools(self, run_id: str) -> Sequence[Spool]:
+        """This run's spools, each of which the caller must close. One that a living gateway holds reads as empty."""
 
 
 class SpoolFolder:
@@ -86,27 +86,25 @@ class SpoolFolder:
         self._path = path
 
     def new_spool(self, run_id: str) -> Spool:
-        return _SpoolFile(self._folder_of(run_id) / f"{uuid.uuid4().hex[:16]}.sqlite")
+        return _SpoolFile(self._folder_of(run_id) / f"{uuid.uuid4().hex[:16]}.sqlite", is_new=True)
 
-    async def abandoned(self, run_id: str) -> Sequence[Spool]:
-        def lock_all() -> list[Spool]:
-            with _explained(folder := self._folder_of(run_id)):
-                locks = {path: _lock(path, 0) for path in sorted(folder.glob("*.sqlite"))}
-            return [_SpoolFile(path, lock) for path, lock in locks.items() if lock is not None]
-
-        return await in_thread(lock_all)
+    async def spools(self, run_id: str) -> Sequence[Spool]:
+        with _explained(folder := self._folder_of(run_id)):
+            paths = await in_thread(lambda: sorted(folder.glob("*.sqlite")))
+        return [_SpoolFile(path, is_new=False) for path in paths]
 
     def _folder_of(self, run_id: str) -> Path:
         return self._path / f"run-{quote(run_id, safe='')}"
 
 
 class _SpoolFile:
-    def __init__(self, path: Path, lock: int | None = None) -> None:
+    def __init__(self, path: Path, *, is_new: bool) -> None:
         self._path = path
-        self._lock = lock
+        self._is_new = is_new
+        self._lock: int | None = None
         self._thread = CallThread()
         self._database: sqlite3.Connection | None = None
-        self._may_hold_records = lock is not None
+        self._may_hold_records = not is_new
         self.records = self.size = 0
 
     async def add(self, entries: Sequence[Entry]) -> None:
@@ -129,7 +127,13 @@ class _SpoolFile:
                     size += room_for(len(entries[-1].value))
             return entries
 
-        return await self._call(read)
+        def take() -> None:
+            self._lock = _lock(self._path, 0)
+
+        if self._lock is None and not self._is_new:
+            with _explained(self._path):
+                await self._thread.call(take)
+        return [] if self._lock is None else await self._call(read)
 
     async def remove_through(self, position: int) -> None:
         def remove(database: sqlite3.Connection) -> None:

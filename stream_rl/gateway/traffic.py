@@ -83,7 +83,7 @@ class Traffic:
         call = replaced(call, sampling=(sampling := settings.sampling(self._temperature)), seed=settings.seed)
         memory = self._logged(episode, len(body)) if call.may_be_logged else self._new(None)
         try:
-            answer = memory.conversation.answer(call)
+            answer = memory.conversation.answer(call, body)
         finally:
             self._memories.recount(episode, memory)
         answer.receipt = answer.receipt._replace(version=self._model.version)

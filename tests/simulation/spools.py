@@ -17,7 +17,7 @@ class Disk:
         self.files.append(spool := Spool(self, run_id, {}))
         return spool
 
-    async def abandoned(self, run_id):
+    async def spools(self, run_id):
         free = [one for one in self.files if one.run_id == run_id and (one.is_closed or one.disk.process.dead)]
         taken = [Spool(self, run_id, one.entries) for one in free]
         self.files[:] = [one for one in self.files if one not in free] + taken

@@ -138,7 +138,8 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
 @contextlib.asynccontextmanager
 async def listening(app: web.Application, host: str, port: int, grace: float = 1.0) -> AsyncIterator[int]:
     """Serve until the block ends, and give the port. Calls that are under way then have `grace` seconds."""
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=grace, handler_cancellation=True)
+    # aiohttp waits out its timeout twice before it cancels a handler.
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=grace / 2, handler_cancellation=True)
     await runner.setup()
     try:
         await web.TCPSite(runner, host, port, backlog=_BACKLOG).start()

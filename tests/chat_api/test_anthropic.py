@@ -137,3 +137,13 @@ async def test_a_billing_line_that_differs_in_each_call_is_left_out(form):
 
     played = await talk(body, ["hello", "b"])
     assert played.logs_each_token_once() and played.prompts[1].startswith("<|im_start|>system\nBe brief.<|im_end|>")
+
+
+async def test_a_key_names_one_reply_and_is_refused_with_another_body():
+    async def body(client):
+        key = {"extra_headers": {"Idempotency-Key": "one"}}
+        assert await client.message(HI, **key) == await client.message(HI, **key)
+        with pytest.raises(anthropic.UnprocessableEntityError, match="Idempotency-Key"):
+            await client.message(HI, max_tokens=9, **key)
+
+    assert len((await talk(body, ["a", "b"])).episode.steps) == 1

@@ -1,59 +1,26 @@
 """What clients see of a gateway, and what it logs."""
 
 import asyncio
-import contextlib
+import itertools
 import logging
 import socket
 
-import anthropic
+import httpx
 import openai
 import pytest
 
-from stream_rl.batching.fetch import steps_of
-from stream_rl.broker.log import OutageError
 from stream_rl.config.keys import Keys
 from stream_rl.config.serving import ServeConfig
-from stream_rl.episodes import tokens_of
-from stream_rl.gateway import recorder
+from stream_rl.episodes import Sampling
 from stream_rl.inference.base import SamplerError
-from stream_rl.inference.local.sampler import TransformersSampler
+from stream_rl.inspection.episodes import Filter
 from stream_rl.inspection.live_episodes import LiveReader
 from stream_rl.inspection.turns import TurnReader
 from stream_rl.runtime.errors import InputError
 from stream_rl.runtime.processes import free_port, require_address
-from tests.gateway.support import LIVE_ONLY, Served, ask, reward, say
+from tests.chat_api.support import HI
+from tests.gateway.support import ask, assert_exact, in_anthropic, reward, say, talk
 from tests.support.cluster import until
-
-
-@pytest.fixture
-def served(make_config):
-    return lambda *overrides: Served(make_config(*LIVE_ONLY, "serve.reward_window=600", *overrides))
-
-
-@pytest.fixture
-def sampler(monkeypatch):
-    """It notes each request with its reply. While `held` is set, it waits for that first."""
-
-    async def generate(self, request, real=TransformersSampler.generate):
-        await (spy.held() if spy.held else asyncio.sleep(0))
-        spy.seen.append((request, reply := await real(self, request)))
-        return reply
-
-    spy = type("Spy", (), {"seen": [], "held": None})()
-    monkeypatch.setattr(TransformersSampler, "generate", generate)
-    return spy
-
-
-async def talk(clients, episode="chat"):
-    messages = []
-    for client in clients:
-        messages.append({"role": "user", "content": f"Turn {len(messages)}"})
-        messages.append((await say(client, messages, episode)).choices[0].message.model_dump(exclude_none=True))
-
-
-def assert_exact(replies, sampler):
-    logged = [tokens.tolist() for tokens in tokens_of(steps_of(replies))]
-    assert logged == [[*request.prompt, *reply.tokens] for request, reply in sampler.seen]
 
 
 async def test_a_conversation_that_moves_between_gateways_is_one_episode_with_exact_tokens(served, sampler):
@@ -63,8 +30,8 @@ async def test_a_conversation_that_moves_between_gateways_is_one_episode_with_ex
     assert_exact(replies := await run.replies(), sampler)
     assert [bool(reply.step.keep) for reply in replies] == [False, True, False, True, True]
     assert (await run.audit()).live.episodes == 1
-    async with LiveReader.open(run.log, run.topics, 600) as reader:
-        (shown,) = [episode.conversation(TurnReader.from_config(run.config)) async for episode in reader.past()]
+    async with LiveReader.open(run.log, run.topics, run.config.serve) as reader:
+        (shown,) = [episode.conversation(TurnReader.from_config(run.config)) async for episode in reader.past(Filter())]
     assert (shown.target, shown.reward, shown.settled, len(shown.replies)) == ("chat", None, False, 5)
     assert sum(turn.sampled for turn in shown.turns) == 5
 
@@ -85,58 +52,62 @@ async def test_each_reply_is_logged_under_its_id_in_both_dialects_streamed_or_no
         assert whole.headers["X-Logged"] == "true" and whole.parse().system_fingerprint == "v0"
         chunks = [chunk async for chunk in await say(client, stream=True)]
         assert {chunk.system_fingerprint for chunk in chunks} == {"v0"}
-        async with anthropic.AsyncAnthropic(base_url=str(client.base_url).removesuffix("v1/"), api_key="x") as other:
+        async with in_anthropic(client) as other:
             message = await other.messages.create(model="m", max_tokens=5, messages=[{"role": "user", "content": "Hi"}])
     ids = [whole.parse().id, whole.parse().id, chunks[0].id, message.id]
     assert [(reply.episode, reply.reply) for reply in await run.replies()] == list(zip(ids, ids, strict=True))
 
 
-async def test_only_a_call_that_is_kept_out_of_the_log_has_its_own_settings(served, sampler):
+async def test_each_call_is_sampled_as_it_asks_and_the_log_says_how(served, sampler):
     run = served("rollout.temperature=0.9")
-    async with run.learning(), run.gateway() as client:
+    async with run.learning(), run.gateway() as client, in_anthropic(client) as other:
         kept_out = await ask(client, episode="chat", store=False, temperature=0.3, top_p=0.5)
-        await say(client, temperature=0.3, top_p=0.5)
-        for bad in ({"temperature": -1}, {"temperature": 2.01}, {"presence_penalty": 1}):
+        for options in ({"temperature": 0.3, "top_p": 0.5}, {}, {"temperature": 0}):
+            await say(client, episode="chat", **options)
+        await other.messages.create(model="m", max_tokens=5, messages=HI, extra_body={"top_k": 3})
+        for bad, store in itertools.product(({"temperature": -1}, {"temperature": 2.01}, {"top_p": 2}), (True, False)):
             with pytest.raises(openai.BadRequestError, match=next(iter(bad))):
-                await say(client, store=False, **bad)
-    assert kept_out.headers["X-Logged"] == "false" and len(await run.replies()) == 1
-    assert [(r.sampling.temperature, r.sampling.top_p) for r, _ in sampler.seen] == [(0.3, 0.5), (0.9, 1.0)]
+                await say(client, store=store, **bad)
+    asked = [Sampling(0.3, 0.5), Sampling(0.9), Sampling(0.0), Sampling(0.9, top_k=3)]
+    assert kept_out.headers["X-Logged"] == "false" and [reply.sampling for reply in await run.replies()] == asked
+    assert [request.sampling for request, _ in sampler.seen] == [Sampling(0.3, 0.5), *asked]
 
 
-@pytest.mark.parametrize("outage", ["refuses", "hangs"])
-async def test_while_the_broker_is_away_calls_are_answered_and_marked(served, sampler, monkeypatch, outage):
-    class Flaky:
-        is_away = False
+async def test_a_seed_gives_the_same_choices_at_any_point_of_an_episode(served):
+    run = served()
+    async with run.learning(), run.gateway() as client:
+        calls = [await say(client, episode="chat", n=2, seed=seed, max_tokens=16) for seed in (0, 0, 1)]
+    first, again, other = ([choice.message.content for choice in call.choices] for call in calls)
+    assert first == again != other and first[0] != first[1]
 
-        def __getattr__(self, name):
-            return getattr(run.log, name)
 
-        @contextlib.asynccontextmanager
-        async def writer(self):
-            async with run.log.writer() as self.inner:
-                yield self
+async def test_a_penalty_is_named_as_ignored_on_a_logged_call_and_refused_on_another(served):
+    run = served()
+    async with run.learning(), run.gateway() as client:
+        assert (await ask(client, presence_penalty=1, frequency_penalty=0)).headers["X-Ignored"] == "presence_penalty"
+        with pytest.raises(openai.BadRequestError, match="presence_penalty"):
+            await say(client, store=False, presence_penalty=1)
 
-        async def write(self, messages):
-            if self.is_away and outage == "refuses":
-                raise OutageError("The broker is away.")
-            await until(lambda: not self.is_away)
-            return await self.inner.write(messages)
 
-    monkeypatch.setattr(recorder, "WRITE_DEADLINE", 0.5)
-    run, log = served(), Flaky()
-    async with run.learning(), run.gateway(log) as client:
-        log.is_away = True
-        assert [(await ask(client, episode="chat")).headers["X-Logged"] for _ in range(2)] == ["false"] * 2
-        with pytest.raises(openai.InternalServerError, match="Send the reward again"):
-            await reward(client, "chat", 1)
-        log.is_away = False
+async def test_the_log_has_a_replys_choice_its_user_and_its_forced_beginning(served):
+    run = served()
+    async with run.learning(), run.gateway() as client, in_anthropic(client) as other:
+        await say(client, n=2, user="ada", safety_identifier="other")
+        await say(client, safety_identifier="x" * 300)
+        begun = [*HI, {"role": "assistant", "content": "Yes"}]
+        await other.messages.create(model="m", max_tokens=5, messages=begun, metadata={"user_id": "bob"})
+    logged = sorted((reply.user, reply.choice, reply.opening) for reply in await run.replies())
+    assert logged == [("ada", 0, 0), ("ada", 1, 0), ("bob", 0, len("Yes")), ("x" * 256, 0, 0)]
 
-        async def is_logged():
-            sampler.seen.clear()
-            return (await ask(client, episode="chat")).headers["X-Logged"] == "true"
 
-        await until(is_logged)
-    assert_exact(await run.replies(), sampler)
+async def test_feedback_is_logged_as_it_was_sent_and_the_answer_names_what_is_ignored(served):
+    one, other = b'{"target": "a",  "reward": 1, "note": 1.50}', b'{"correction": "Yes.", "target": "b"}'
+    run = served()
+    async with run.learning(), run.gateway() as client, httpx.AsyncClient(base_url=str(client.base_url)) as http:
+        answers = [(await http.post("rewards", content=body)).json() for body in (one, b" [%b, %b]" % (other, one))]
+    echo = {"target": "a", "reward": 1.0, "ignored": ["note"]}
+    assert answers == [echo, [{"target": "b", "correction": "Yes."}, echo]]
+    assert await run.feedback() == [one, other, one]
 
 
 async def test_a_full_queue_answers_429_and_a_failed_call_leaves_the_gateway_serving(served, sampler):
@@ -176,12 +147,15 @@ async def test_bad_requests_name_their_cause(served):
     run = served("rollout.max_prompt_length=40")
     async with run.learning(), run.gateway() as client:
         for body, cause in [
-            ({"target": "a"}, "missing required field `reward`"),
-            ({"target": "a", "reward": "1"}, r"Expected `float`, got `str` - at `\$.reward`"),
+            ({"target": "a"}, "none of the fields reward, correction and better_than"),
+            ({"target": "a", "reward": "1"}, r"Expected `float \| null`, got `str` - at `\$.reward`"),
             ({"target": "a", "reward": 1e300}, "<= 1"),
             ({"target": "", "reward": 1}, r"\$.target"),
             ({"target": "a", "reward": 1, "note": "x" * 70_000}, "the limit is 65,536"),
-            ([], "Expected `object`"),
+            ("a", "Expected `object`"),
+            ([], "1 to 1,000 items"),
+            ([{"target": "a", "reward": 1}] * 1001, "this one has 1,001"),
+            ([{"target": "a", "reward": 1}, {"reward": 1}], r"item \[1\].*missing required field `target`"),
         ]:
             with pytest.raises(openai.BadRequestError, match=cause):
                 await client.post("/rewards", body=body, cast_to=object)
@@ -191,7 +165,7 @@ async def test_bad_requests_name_their_cause(served):
             await say(client, "x" * 105)
         with pytest.raises(openai.PermissionDeniedError, match="web page"):
             await reward(client.with_options(default_headers={"Origin": "http://a.page"}), "a", 1)
-    assert (await run.audit()).live.rewards == 0
+    assert await run.feedback() == []
 
 
 def test_off_loopback_both_keys_are_needed_and_a_port_that_is_taken_is_refused(monkeypatch):

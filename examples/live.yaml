@@ -7,7 +7,7 @@ model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
 serve: {port: 8000, reward_window: 5}
 
 # The gate: a worker runs the application on held-out tickets, and a version that does worse is not served.
-agent: {run: "ticket_router.py:score"}
+agent: {run: "ticket_router.py:solve", reward_fn: "ticket_router.py:reward"}
 data: {val: tickets.jsonl}
 validation: {temperature: 0}
 

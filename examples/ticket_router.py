@@ -27,7 +27,11 @@ def team_in(reply: ChatCompletion) -> str:
     return (reply.choices[0].message.content or "").strip()
 
 
-async def score(task: dict[str, Any], endpoint: Any) -> float:
+async def solve(task: dict[str, Any], endpoint: Any) -> str:
     """The gate runs this on each held-out ticket, with the address of the version that it is to judge."""
     async with openai.AsyncOpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key) as client:
-        return float(team_in(await route(client, task["question"])) == task["ground_truth"])
+        return team_in(await route(client, task["question"]))
+
+
+def reward(task: dict[str, Any], team: str) -> float:
+    return float(team == task["ground_truth"])

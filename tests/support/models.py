@@ -78,7 +78,8 @@ def save_parrot(folder, replies):
     for layer in model.model.layers:  # so that the next token depends on the last one alone
         layer.self_attn.o_proj.weight.zero_(), layer.mlp.down_proj.weight.zero_()
     embedding, head = model.model.embed_tokens.weight.zero_(), model.lm_head.weight.zero_()
-    embedding[:, 0], embedding[spoken, 0], embedding[spoken, 1] = 1, 0, 1
+    # They are large, or the layers would outweigh them after a few updates, and replies would no longer end.
+    embedding[:, 0], embedding[spoken, 0], embedding[spoken, 1] = 100, 0, 100
     head[spoken, 0] = head[END, 1] = 5
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

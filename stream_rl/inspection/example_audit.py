@@ -14,7 +14,8 @@ def taken_twice(takes: Sequence[Take]) -> tuple[set[int], int]:
     """The feedback that was, and how many episodes were without any.
 
     One update may have a correction in two examples of an episode, and a preference in those of two episodes. An
-    episode that a slow or spooled reply has made longer since it was taken has a new silence.
+    episode that a slow or spooled reply has made longer since it was taken has a new silence. Silence without a reward
+    only balances bad ratings, and may do that for several.
     """
     updates, in_update, update = dict[int, int](), set[tuple[int, int, bool]](), None
     feedback, silences = set[int](), Counter[tuple[int, int]]()
@@ -22,7 +23,7 @@ def taken_twice(takes: Sequence[Take]) -> tuple[set[int], int]:
         pointer = take.pointer
         if take.update != update:
             in_update, update = set(), take.update
-        if not pointer.feedback:
+        if not pointer.feedback and pointer.reward is not None:
             silences[pointer.offsets[0], pointer.offsets[-1]] += 1
         for offset in pointer.feedback or ():
             use = (offset, pointer.offsets[0], pointer.is_corrected)

@@ -6,6 +6,7 @@ from typing import Any
 from rich.text import Text
 
 from stream_rl.inspection.episodes import Conversation, LiveConversation
+from stream_rl.inspection.feedback_advice import feedback_lines
 from stream_rl.inspection.status import Status
 from stream_rl.runtime.escaping import one_line, printable
 from stream_rl.stream.events import DeadLetter
@@ -39,7 +40,7 @@ def status_text(status: Status) -> Text:
         if serving.episodes:
             lines["live episodes"] = f"{serving.episodes}, of which {serving.rated_share:.0%} were rated"
     text = Text.assemble((status.state.capitalize(), "bold"), f". {printable(status.detail)}")
-    for name, value in lines.items():
+    for name, value in [*lines.items(), *feedback_lines(status.feedback)]:
         if value is not None:
             text.append(f"\n{name:<14}", "dim").append(value)
     return text

@@ -105,7 +105,7 @@ async def test_feedback_on_a_reply_credits_those_that_led_to_it_and_not_those_th
         rated = run.reply("a", "Qkept. and then?", "one.")
         run.reply("a", "Qkept. and then?", "other.", call=rated, choice=1)
         await sleep(1)
-        run.reply("a", "later")
+        run.reply("a", "Q", "kept.")
         run.send(f"{rated}:1", 1)
         assert await run.advantages() == {"a": [0, 1, 1, 0, 1]}
 

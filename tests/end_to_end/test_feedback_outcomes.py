@@ -46,5 +46,6 @@ def test_the_console_status_the_metrics_and_the_report_agree_with_the_audit(tmp_
     status, audited = whole["feedback"], audit(run)["feedback"]
     names = ("records", "used", "waiting", "no_signal", "replaced", "unmatched", "expired")
     assert [status[name] for name in names] == [audited[name] for name in names] == [9, 4, 0, 0, 0, 5, 0]
+    assert "feedback      9: 4 used, 5 unmatched\nproblem       5 of 9 pieces" in stream_rl("status", run).stdout
     stream_rl("report", run)
     assert status["problems"][0]["what"] in (run / "report.html").read_text()

@@ -27,7 +27,7 @@ def call(run, rng):
 @in_virtual_time
 async def test_a_sound_learner_shows_no_breach_at_any_moment_and_all_feedback_is_counted(seed):
     rng, targets, sent = random.Random(seed), ["a", "b", "nobody"], 0
-    run, keep = Bench(unrated=0.0 if seed % 3 else "skip"), 1 if seed % 2 else None
+    run, keep = Bench(unrated=("skip", 0.0, "auto")[seed % 3]), 1 if seed % 2 else None
     for window in (WINDOW, 2 * WINDOW, WINDOW / 2):
         async with run.learner(reward_window=window):
             for _ in range(25):

@@ -25,11 +25,12 @@ class Lineage:
         return places if len(places) == len(self._replies) else places.union(*map(self._led_to, places))
 
     def _led_to(self, place: int) -> list[int]:
-        began, (prompt, _), earlier = self._replies[place].began, self._texts[place], list[int]()
-        for own_prompt, places in self._by_prompt.items():
-            if own_prompt != prompt:
-                continued = [other for other in places if prompt.startswith(self._texts[other][1])]
-                earlier += continued or [other for other in places if self._replies[other].ended <= began]
+        own, (prompt, _), earlier = self._replies[place], self._texts[place], list[int]()
+        for other_prompt, places in self._by_prompt.items():
+            if other_prompt != prompt:
+                before = [other for other in places if self._replies[other].ended <= own.ended]
+                continued = [other for other in before if prompt.startswith(self._texts[other][1])]
+                earlier += continued or [other for other in before if self._replies[other].ended <= own.began]
         return earlier
 
     @functools.cached_property

@@ -37,7 +37,7 @@ class Link:
             raise OutageError("The broker is away.")
         await until(lambda: self.fault != "hangs")
         offsets = await self.inner.write(messages)
-        await asyncio.sleep(0.7 * (self.fault == "is slow"))
+        await asyncio.sleep(2 * (self.fault == "is slow"))
         if self.fault == "loses acks":
             await asyncio.Future()
         return offsets

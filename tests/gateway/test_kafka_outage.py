@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import os
+import signal
 import time
 from collections import Counter
 
@@ -17,7 +18,7 @@ from stream_rl.broker.kafka import KafkaLog
 from stream_rl.broker.log import Message
 from stream_rl.config.deployment import KafkaConfig
 from stream_rl.config.run_folder import RunFolder
-from stream_rl.gateway.delivery import Delivery
+from stream_rl.gateway.delivery import WRITE_DEADLINE, Delivery
 from stream_rl.gateway.spool import Entry
 from stream_rl.runtime.processes import free_port
 from stream_rl.stream.live_events import Stamp
@@ -68,6 +69,10 @@ async def test_with_the_broker_away_and_the_gateway_killed_all_is_logged_once(ma
         await until(lambda: len(users.rated) >= goal or any(task.done() for task in calling))
         assert not [task.result() for task in calling if task.done()]
 
+    async def is_drained():
+        rated = len(users.rated)
+        return len(await run.feedback()) >= rated
+
     async def pause():
         users.is_paused = True
         await until(lambda: not users.busy, 30)
@@ -90,6 +95,11 @@ async def test_with_the_broker_away_and_the_gateway_killed_all_is_logged_once(ma
             await until(is_up)
             async with running(users.keep_calling(users.whole), users.keep_calling(users.streamed)) as calling:
                 await after_more_calls()
+                # A frozen broker still has the write that the gateway gives up on, and takes it when it thaws.
+                os.kill(broker.process.pid, signal.SIGSTOP)
+                await asyncio.sleep(WRITE_DEADLINE + 4)
+                os.kill(broker.process.pid, signal.SIGCONT)
+                await until(is_drained)
                 await broker.process.stop(grace=0)
                 before = len(users.replies)
                 await asyncio.sleep(OUTAGE)

@@ -16,7 +16,7 @@ from stream_rl.gateway.metrics import GatewayMetrics
 from stream_rl.gateway.recorder import PATIENCE, Recorder
 from stream_rl.gateway.spool import SpoolFolder
 from stream_rl.runtime.errors import StreamRLError
-from stream_rl.stream.ledger_events import LEDGER, Probe, RunOpened
+from stream_rl.stream.ledger_events import LEDGER, Probe, RunOpened, Version
 from stream_rl.stream.live_events import Stamp
 from stream_rl.stream.topics import Topics
 from tests.gateway.support import Link, records_in
@@ -86,7 +86,8 @@ async def test_with_a_prompt_broker_nothing_is_written_to_disk_and_no_file_is_le
 
 
 @pytest.mark.parametrize("fault", ["refuses", "hangs", "loses acks", "is slow"])
-async def test_through_an_outage_records_wait_privately_and_reach_the_log_in_order_and_once(folder, fault):
+async def test_in_an_outage_records_wait_privately_and_reach_the_log_in_order_and_once(folder, fault, monkeypatch):
+    monkeypatch.setattr(delivery, "WRITE_DEADLINE", 5.0 if fault == "is slow" else 2.0)
     async with recording(link := Link(await opened_log()), folder) as recorder:
         await write_each(recorder, VALUES[:2])
         link.fault, began = fault, time.monotonic()

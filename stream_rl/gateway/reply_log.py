@@ -48,8 +48,7 @@ class ReplyLog:
         is_logged = await self._recorder.write(
             self._recorder.topics.live, [LIVE.encode(reply)], is_reserved=is_reserved
         )
-        if (
-            is_logged and now() - ended < PATIENCE
-        ):  # a write that the broker sits on may get a later time than its child
+        # A write that the broker sits on may get a later time than its child.
+        if is_logged and now() - ended < PATIENCE:
             self._ends[index] = ended
         return is_logged

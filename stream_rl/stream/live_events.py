@@ -55,7 +55,7 @@ class Stamp(NamedTuple):
     """
 
     series: str
-    """16 hexadecimal digits, new for each gateway process. Its records on each topic are numbered apart."""
+    """16 hexadecimal digits, which no two gateway processes share. A series is numbered apart on each topic."""
     number: int
     delay: float = 0.0
     """How many seconds the record waited in the spool."""

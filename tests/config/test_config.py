@@ -27,7 +27,7 @@ from tests.support import ROOT
         ("Train.LR=1", "Did you mean train?"),
         ("algorithm.name=dpo", "'dpo'. The choices are: grpo, ppo, rloo."),
         ("telemetry.trackers=[mlflow]", "The choices are: tensorboard, wandb."),
-        ("serve.unrated=drop", "The choices are: skip, a number."),
+        ("serve.unrated=drop", "The choices are: auto, skip, a number."),
         ("train.updates=many", "Bad value for train.updates"),
         ("train.updates=0", "Bad value for train.updates"),
         ("train.lr=.nan", "Bad value for train.lr"),

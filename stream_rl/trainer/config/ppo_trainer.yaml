@@ -89,7 +89,7 @@ algorithm:
   clip: 0.2
   clip_high: null
   max_importance_weight: 2.0
-  max_drift: 0.05
+  max_drift: null
   kl_coef: 0.0
   entropy_coef: 0.0
   gamma: 1.0
@@ -122,9 +122,12 @@ serve:
   max_queue: 512
   episodes_per_update: 32
   reward_window: 600.0
-  unrated: skip
-  max_age: 32
+  unrated: auto
+  max_age: null
   max_drop: 0.05
+  feedback_days: 30.0
+  spool: ''
+  spool_bytes: 1073741824
 learner:
   max_tokens_per_row: 4096
   activation_checkpointing: null

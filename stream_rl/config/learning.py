@@ -26,8 +26,8 @@ class AlgorithmConfig(Section, frozen=True):
     max_importance_weight: Annotated[float, Meta(ge=1)] = 2.0
     """The cap on the weight that corrects for a token having been sampled by an older version."""
     max_drift: Positive | None = None
-    """With it, a [live episode](algorithms.md#feedback) is not pushed down at all once the learner finds its tokens less
-    likely than their sampler did, by this many nats a token."""
+    """With it, a [live episode](algorithms.md#feedback) is not pushed down at all once the learner finds its tokens
+    less likely than their sampler did, by this many nats a token."""
     kl_coef: NonNegative = 0.0
     """The weight of the KL divergence from `model.name`. Above 0, the learner holds a second model."""
     entropy_coef: NonNegative = 0.0

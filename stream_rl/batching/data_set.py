@@ -14,7 +14,7 @@ from stream_rl.batching import curriculum
 from stream_rl.data.sources import TrainingTasks
 from stream_rl.stream import producer
 from stream_rl.stream.examples import Outcome
-from stream_rl.stream.ledger_events import DataSetProgress
+from stream_rl.stream.source_states import DataSetProgress
 
 
 class DataSet:

@@ -5,7 +5,7 @@ import logging
 from stream_rl.broker.log import Log, Message, Record, Writer
 from stream_rl.runtime.escaping import one_line
 from stream_rl.stream.events import DEAD_LETTERS, DeadLetter, read_events
-from stream_rl.stream.ledger_events import DeadLettersState
+from stream_rl.stream.source_states import DeadLettersState
 
 _WARNINGS_AT_ONCE = 10
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from stream_rl.config.learning import TrainConfig
 from stream_rl.stream import producer
 from stream_rl.stream.inbox import Task
-from stream_rl.stream.ledger_events import ANY_FILE
+from stream_rl.stream.source_states import ANY_FILE
 
 
 class Demonstrations:

@@ -20,7 +20,7 @@ from stream_rl.config.schema import RolloutConfig
 from stream_rl.episodes import Sampling
 from stream_rl.stream.events import Group, Round
 from stream_rl.stream.inbox import Inbox, Task
-from stream_rl.stream.ledger_events import TasksState
+from stream_rl.stream.source_states import TasksState
 
 _LOOKAHEAD = 1000
 
@@ -35,6 +35,8 @@ class Play(NamedTuple):
 
     episodes: int
     sampling: Sampling
+    samples_as_asked: bool = False
+    repeat: int = 0
 
 
 class Scheduler:
@@ -140,7 +142,7 @@ class Scheduler:
         self, task: Task, round: Round, slot: int, size: int, play: Play, version: int, offsets: Mapping[int, int]
     ) -> Placement:
         partition = self._least_loaded()
-        group_id = f"{'v' if round.validation else 'b'}{round.version}-{slot}"
+        group_id = f"{'v' if round.validation else 'b'}{round.version}-{slot}" + f"-{play.repeat}" * bool(play.repeat)
         group = Group(
             id=group_id,
             task_id=task.id,
@@ -155,6 +157,8 @@ class Scheduler:
             min_version=version,
             steps_offset=offsets[partition],
             due=round.version,
+            repeat=play.repeat,
+            samples_as_asked=play.samples_as_asked,
         )
         return Placement(partition, group)
 

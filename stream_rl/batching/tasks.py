@@ -30,7 +30,8 @@ from stream_rl.stream.examples import Example
 from stream_rl.stream.inbox import Task
 from stream_rl.stream.leadership import Leadership
 from stream_rl.stream.ledger import events_since_the_snapshot, groups_settled_by
-from stream_rl.stream.ledger_events import ANY_FILE, TasksState, Updated
+from stream_rl.stream.ledger_events import Updated
+from stream_rl.stream.source_states import ANY_FILE, TasksState
 
 _TICK = 0.1
 _STEPS_INTERVAL = 0.01

@@ -16,6 +16,8 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
+from msgspec.structs import replace
+
 from stream_rl.batching.batcher import Batch, Readiness
 from stream_rl.batching.dead_letters import DeadLetterWriter
 from stream_rl.batching.feedback.backlog import DAY, Backlog, Decisions, Turn
@@ -135,7 +137,7 @@ class TrafficSource:
         ratings = with_ratings({}, lessons.ratings)
         self._ratings, self._silence.start = with_ratings(self._ratings, ratings), silence_from
         self._uncommitted += 1
-        return Batch(lessons.examples(), self._progress(ratings))
+        return Batch(lessons.examples(), replace(self._progress(), ratings=ratings, votes=lessons.votes(turns)))
 
     async def committed(self, update: Updated) -> None:
         if update.traffic is not None:
@@ -215,7 +217,7 @@ class TrafficSource:
         now = index.live_until, index.rewards_until, self._silence.start, self._waiting.unmatched
         return known != now or bool(self._backlog.decisions.passed)
 
-    def _progress(self, ratings: dict[str, list[float]]) -> TrafficProgress:
+    def _progress(self) -> TrafficProgress:
         index, decisions, self._backlog.decisions = self._index, self._backlog.decisions, Decisions()
         episodes, self._counted_until = index.episodes_begun(self._counted_until, index.live_until), index.live_until
         return TrafficProgress(
@@ -229,7 +231,6 @@ class TrafficSource:
             waiting=self._waiting.count,
             unmatched=self._waiting.unmatched,
             silence_from=self._silence.start,
-            ratings=ratings,
         )
 
     async def _report_while_idle(self) -> NoReturn:
@@ -237,7 +238,7 @@ class TrafficSource:
         while True:
             await asyncio.sleep(min(10.0, max(0.5, self._serve.reward_window / 4)))
             if not self._uncommitted and self._has_news:
-                await self._leader.commit(event := Skipped(self._progress({})))
+                await self._leader.commit(event := Skipped(self._progress()))
                 self._waiting.remove(self._note(event))
 
     async def _keep_small(self) -> NoReturn:

@@ -4,7 +4,7 @@ import re
 
 from stream_rl.config.learning import AlgorithmConfig
 from stream_rl.config.schema import LOCAL_BROKERS, AgentConfig, Config, EnvConfig
-from stream_rl.config.sources import demonstration_files, sources_of
+from stream_rl.config.sources import demonstration_files, has_held_out_tasks, sources_of
 from stream_rl.runtime.errors import InputError
 
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:]+\]|[\w.-]+):(\d{1,5})")
@@ -39,6 +39,8 @@ def check(config: Config) -> None:
         raise InputError("algorithm.teacher_coef weighs a teacher, and algorithm.teacher is not set.")
     if config.train.lr_schedule != "constant" and config.train.updates is None:
         raise InputError("train.lr_schedule lowers the rate towards train.updates, so a run without an end has none.")
+    if config.serve.canary and config.serve.promote != "checked":
+        raise InputError(f"serve.canary would do nothing, because serve.promote is {config.serve.promote}.")
     _check_sampler(config)
     _check_agent(config)
 
@@ -48,6 +50,11 @@ def check_data(config: Config) -> None:
     with_curriculum = [source.data for source in sources_of(config).values() if source.data.curriculum]
     if with_curriculum and not any(data.train for data in with_curriculum):
         raise InputError("data.curriculum draws from data.train, which is not set. Published tasks go in their order.")
+    if config.serve.canary == 0 and config.serve.promote == "checked" and not has_held_out_tasks(config):
+        raise InputError(
+            "With serve.canary at 0 and no data.val, nothing could check a version. Give one of them, or set "
+            "serve.promote to manual or always."
+        )
     if config.train.demonstration_updates and not demonstration_files(config):
         raise InputError("train.demonstration_updates needs data.demonstrations, a file of conversations.")
 

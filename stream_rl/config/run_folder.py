@@ -45,6 +45,8 @@ class RunFolder:
         self.status = self.path / "status.txt"
         self.logs = self.path / "logs"
         self.kafka = self.path / "kafka"
+        self.promoted = self.path / "promoted.txt"
+        """The number of the version that gateways serve, if that is not simply the newest."""
         self.index = self.path / "index"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
@@ -139,8 +141,14 @@ class RunFolder:
         return None if best is None else int(best["update"])
 
     def version_named(self, name: str) -> int:
-        """The checkpoint that a user means by a number or by `best`. Version 0 needs none."""
+        """The checkpoint that a user means by a number, `best` or `promoted`. Version 0 needs none."""
         versions = checkpoint_versions(self.checkpoints)
+        if name.lower() == "promoted":
+            if not self.promoted.exists():
+                raise InputError(
+                    "No version is promoted, because no gateway has served this run, or it serves each one."
+                )
+            name = self.promoted.read_text().strip()
         if name.lower() == "best":
             if (best := self.best_version()) is None:
                 raise InputError("No version is the best, because none was validated. That needs data.val.")

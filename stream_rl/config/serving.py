@@ -7,6 +7,7 @@ from msgspec import Meta
 from stream_rl.config.section import Count, Fraction, Section
 
 DEFAULT_PORT = 8000
+_USUAL_CANARY = 0.2
 LARGEST_REWARD = 1e15
 
 
@@ -29,8 +30,8 @@ class ServeConfig(Section, frozen=True):
     max_age: Count | None = None
     """How many versions old an episode may be when its feedback has its turn. By default any age teaches."""
     max_drop: Fraction = 0.05
-    """How far below the best held-out pass@1 a version may score and still be [promoted](serving.md#the-gate), beyond
-    the scores' sampling error."""
+    """How much worse a version may be and still be [promoted](serving.md#what-is-served), as a share of the range of
+    the rewards."""
     feedback_days: Annotated[float, Meta(gt=0, le=3660)] = 30.0
     """For how many days after its target feedback counts."""
     spool: str = ""
@@ -38,3 +39,13 @@ class ServeConfig(Section, frozen=True):
     `<run.dir>/spool`. Gateways may share it."""
     spool_bytes: Count = 2**30
     """How many bytes each gateway's spool may hold. Beyond that, calls are answered and not logged."""
+    promote: Literal["checked", "manual", "always"] = "checked"
+    """[Which versions are served](serving.md#what-is-served): those that the gate and the canary pass, those that
+    `stream-rl promote` names, or every one."""
+    canary: Annotated[float, Meta(ge=0, le=0.5)] | None = None
+    """The share of the episodes that a candidate answers. By default it is 0.2 without `data.val`, and 0 with it."""
+
+    def canary_share(self, *, has_held_out_tasks: bool) -> float:
+        if self.promote != "checked":
+            return 0.0
+        return _USUAL_CANARY * (not has_held_out_tasks) if self.canary is None else self.canary

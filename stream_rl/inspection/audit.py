@@ -17,17 +17,9 @@ from stream_rl.runtime.errors import InputError, StreamRLError
 from stream_rl.stream.events import DEAD_LETTERS, READY, STEPS, EpisodeEnded, Position, StepTaken, Try, read_events
 from stream_rl.stream.examples import Outcome, StepsPointer
 from stream_rl.stream.inbox import RECENT_IDS, Inbox
-from stream_rl.stream.ledger_events import (
-    LEDGER,
-    DeadLettersState,
-    RolledBack,
-    RunOpened,
-    RunSnapshot,
-    RunState,
-    TasksState,
-    Updated,
-)
+from stream_rl.stream.ledger_events import LEDGER, RolledBack, RunOpened, RunSnapshot, RunState, Updated
 from stream_rl.stream.snapshots import snapshots
+from stream_rl.stream.source_states import DeadLettersState, TasksState
 from stream_rl.stream.topics import Topics
 
 _TRIES = 8

@@ -17,7 +17,7 @@ from stream_rl.inspection.serving import Serving, read_serving
 from stream_rl.inspection.turns import TurnReader
 from stream_rl.stream.examples import NOUNS
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.ledger_events import metrics_row
+from stream_rl.stream.rows import metrics_row
 from stream_rl.stream.topics import Topics
 
 _PAIRS = 5

@@ -14,7 +14,7 @@ from stream_rl.runtime.errors import TaskError
 from stream_rl.stream.events import DEAD_LETTERS, READY, Group, Position, Round
 from stream_rl.stream.inbox import Inbox
 from stream_rl.stream.ledger import Ledger, LedgerFollower, groups_settled_by
-from stream_rl.stream.ledger_events import TasksState
+from stream_rl.stream.source_states import TasksState
 from stream_rl.stream.topics import Topics
 
 

@@ -142,10 +142,10 @@ class Backend:
 
         return await self._thread.call(update)
 
-    async def draft(self, number: int) -> Draft:
+    async def draft(self, number: int, *, with_weights: bool = False) -> Draft:
         def draft() -> Draft:
             probe = make_probe(self._updater.score, self._updater.model.vocabulary, self._ranks.dtype)
-            return Draft(number, self._updater.state.snapshot() if number else None, probe)
+            return Draft(number, self._updater.state.snapshot() if number or with_weights else None, probe)
 
         return await self._thread.call(draft)
 
@@ -155,8 +155,15 @@ class Backend:
         arguments = draft.snapshot, self._weights_file, self._companions, draft.number
         return Version(draft.number, await self._with_store(self._publisher.publish, *arguments), draft.probe)
 
-    async def prune(self, committed: Version, served: Version | None) -> None:
-        await self._with_store(self._publisher.prune, committed.number, committed.files, served and served.files)
+    async def publish_checkpoint(self, number: int) -> Version:
+        """Write an earlier version's files again. The weights in memory must be restored afterwards."""
+        await self.roll_back(number, number)
+        draft = await self.draft(number, with_weights=True)
+        await self._thread.call(self._start_over)
+        return await self.publish(draft)
+
+    async def prune(self, committed: Version, held: Sequence[Version]) -> None:
+        await self._with_store(self._publisher.prune, committed.number, committed.files, *(one.files for one in held))
 
     async def is_in_store(self, version: Version) -> bool:
         return version.files is None or await self._with_store(self._store.holds, version.files)

@@ -1,41 +1,155 @@
-"""Decides which versions the gateways may serve, by their held-out scores alone. It does no I/O.
+"""The gate: whether a version is as good as the best one, by the same held-out tasks. It does no I/O.
 
-A version is promoted if it scores within `serve.max_drop` of the best so far, plus one standard error of the difference
-between the two scores. After two versions in a row that do not, the run goes back to the promoted one.
+It compares mean rewards task by task, over all tasks and within each source and `data_source`. A version is refused if
+any of them has fallen by more than both `serve.max_drop` and what chance explains. While that is a close call, the
+tasks are played again.
+
+The best version's rewards come from plays that did not choose it, or luck would raise the bar at every turn. It is
+replaced only by a version that is clearly better, so small falls do not add up.
 """
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from statistics import NormalDist
+from typing import NamedTuple
 
-from stream_rl.config.serving import ServeConfig
-from stream_rl.stream.ledger_events import GateState, Validated, Verdict
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
-MOST_FAILURES = 2
-_DEFAULT_INTERVAL = 10
+from stream_rl.config import Config
+from stream_rl.config.sources import source_of
+from stream_rl.runtime.escaping import one_line
+from stream_rl.stream.ledger_events import Result, Verdict
+from stream_rl.stream.scores import Best, Scores
+
+_CHANCE = 0.02
+"""How often an unchanged model is refused for all tasks together. Their parts share as much again."""
+_CLOSE, _BETTER, _BEYOND_LUCK = 2.0, 2.0, 4.0
+"""Each is a number of standard errors."""
+_EPISODES, _MOST_PLAYS = 800, 4
+_BLIND = "every held-out episode got the same reward, so the gate cannot tell versions apart"
+
+
+class _Comparison(NamedTuple):
+    part: str
+    difference: float
+    error: float
+    allowed: float
+    """The largest fall that passes."""
+
+    @property
+    def margin(self) -> float:
+        return self.difference + self.allowed
 
 
 def digest_of(held_out: Sequence[bytes]) -> str:
-    """Scores can be compared only while this stays the same. It is empty if there are no held-out tasks."""
-    return hashlib.blake2b(b"\n".join(held_out), digest_size=8).hexdigest() if held_out else ""
+    """Scores can be compared only while this stays the same."""
+    return hashlib.blake2b(b"\n".join(held_out), digest_size=8).hexdigest()
 
 
-def validation_interval(serve: ServeConfig, val_every: int) -> int:
-    """A gate needs validations, and the promoted version's episodes must not expire before it has moved on."""
-    if serve.max_age is None:
-        return val_every or _DEFAULT_INTERVAL
-    at_most = max(1, serve.max_age // (MOST_FAILURES + 1))
-    return min(val_every or at_most, at_most)
+def parts_of(held_out: Sequence[bytes], source_names: Collection[str]) -> dict[str, list[int]]:
+    """The places of the tasks of each source and each `data_source`, by the words that a verdict names it with."""
+    parts = defaultdict[str, list[int]](list)
+    for place, task in enumerate(map(msgspec.json.decode, held_out)):
+        for kind, name in (("the source", source_of(task, source_names)), ("data_source", task.get("data_source"))):
+            if name is not None:
+                parts[f"{kind} {one_line(str(name))[:100]}"].append(place)
+    distinct = {tuple(places): name for name, places in parts.items() if len(places) < len(held_out)}
+    return {name: list(places) for places, name in distinct.items()}
 
 
-def decide(serve: ServeConfig, gate: GateState, validation: Validated, samples: int) -> Verdict:
-    score, episodes = validation.metrics["pass_at_1"], validation.metrics["tasks"] * samples
-    needed = 0.0
-    if (best := gate.best) is not None:
-        error = math.sqrt(score * (1 - score) / episodes + best.score * (1 - best.score) / best.episodes)
-        needed = max(0.0, best.score - serve.max_drop - error)
-    return Verdict(validation.version, score >= needed, score, needed, episodes)
+def best_from(version: int, plays: Sequence[Scores]) -> Best:
+    rewards = np.array([play.rewards for play in plays])
+    noise = float(rewards.var(axis=0, ddof=1).mean()) if len(plays) > 1 else None
+    low, high = min(play.low for play in plays), max(play.high for play in plays)
+    return Best(version, rewards.mean(axis=0).tolist(), len(plays), noise, low, high)
 
 
-def must_roll_back(gate: GateState | None) -> bool:
-    return gate is not None and gate.failures >= MOST_FAILURES
+class Gate:
+    def __init__(self, tasks: int, samples: int, parts: Mapping[str, Sequence[int]], max_drop: float) -> None:
+        self._episodes = tasks * samples
+        self._parts = parts
+        self._max_drop = max_drop
+        self._plays = min(_MOST_PLAYS, math.ceil(_EPISODES / self._episodes))
+        """How often the best version is played. A close call gets twice as many plays."""
+
+    @classmethod
+    def for_run(cls, config: Config, held_out: Sequence[bytes]) -> "Gate | None":
+        if not held_out or config.serve.promote != "checked":
+            return None
+        return cls(len(held_out), config.validation.samples, parts_of(held_out, config.sources), config.serve.max_drop)
+
+    @property
+    def detectable_fall(self) -> float:
+        """The fall, as a share of the rewards' range, that it refuses 19 times in 20 however noisy the rewards are."""
+        error = math.sqrt(0.25 / self._episodes * 1.5 / self._plays)
+        return min(1.0, max(self._max_drop, _sigmas(_CHANCE) * error) + _sigmas(0.05) * error)
+
+    def measure(self, version: int, plays: Sequence[Scores]) -> Best | None:
+        """It is None while the tasks must be played again."""
+        return best_from(version, plays) if len(plays) >= self._plays or _repeats_itself(plays) else None
+
+    def judge(self, version: int, best: Best, plays: Sequence[Scores]) -> Verdict | None:
+        """It is None while the tasks must be played again. The same plays always give the same answer."""
+        for count in range(1, len(plays) + 1):
+            whole, *parts = comparisons = self._compare(best, own := best_from(version, plays[:count]))
+            is_last = count == 2 * self._plays or (0 in (best.noise, own.noise) and count > (best.noise != 0))
+            if is_last or not _is_close(comparisons):
+                break
+        else:
+            return None
+        worst = min(comparisons, key=lambda one: (one.margin >= 0, one is not whole, one.margin))
+        result: Result = "promoted"
+        new_best, reason = None, ""
+        if min(best.low, own.low) == max(best.high, own.high) and not plays[0].is_perfect:
+            result, reason = "undecided", _BLIND
+        elif worst.margin < 0:
+            fall, allowed = f"{-worst.difference:.3g}", f"{worst.allowed:.3g}"
+            result = "refused"
+            reason = (
+                f"its mean reward on {worst.part} is {fall} below version {best.version}'s, and {allowed} is allowed"
+            )
+        elif whole.difference > _BETTER * whole.error and all(one.difference >= -one.allowed / 2 for one in parts):
+            fresh = plays if whole.difference > _BEYOND_LUCK * whole.error or best.noise == 0 else plays[count:]
+            if (new_best := self.measure(version, fresh)) is None:
+                return None
+        score, needed = float(np.mean(own.rewards)), float(np.mean(best.rewards)) - whole.allowed
+        return Verdict(version, result, score, needed, count * self._episodes, reason=reason, best=new_best)
+
+    def _compare(self, best: Best, own: Best) -> list[_Comparison]:
+        """All tasks come first. A few tasks may agree by chance, so no spread is taken for less than is known."""
+        differences = np.subtract(own.rewards, best.rewards)
+        noise = max(best.noise or 0.0, own.noise or 0.0) * (1 / best.plays + 1 / own.plays)
+        least = max(noise, _variance(differences))
+        max_drop = self._max_drop * (max(best.high, own.high) - min(best.low, own.low))
+
+        def compare(part: str, among: NDArray[np.float64], chance: float) -> _Comparison:
+            error = math.sqrt(max(least, _variance(among)) / len(among))
+            return _Comparison(part, float(among.mean()), error, max(max_drop, _sigmas(chance) * error))
+
+        parts = (compare(name, differences[list(at)], _CHANCE / len(self._parts)) for name, at in self._parts.items())
+        return [compare("the held-out tasks", differences, _CHANCE), *parts]
+
+
+def _is_close(comparisons: Sequence[_Comparison]) -> bool:
+    """One clear fall settles it. A part has few tasks and is seldom far from its bar, so it must be nearer."""
+    whole, *parts = comparisons
+    if any(one.margin < -one.error for one in comparisons):
+        return False
+    return whole.margin < _CLOSE * whole.error or any(one.margin < one.error for one in parts)
+
+
+def _repeats_itself(plays: Sequence[Scores]) -> bool:
+    """Greedy replies do, so more plays would tell nothing. A few tasks may do so by chance."""
+    return len(plays) > 1 and all(play.rewards == plays[0].rewards for play in plays)
+
+
+def _variance(values: NDArray[np.float64]) -> float:
+    return float(values.var(ddof=1)) if len(values) > 1 else 0.0
+
+
+def _sigmas(chance: float) -> float:
+    return -NormalDist().inv_cdf(chance)

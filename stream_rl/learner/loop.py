@@ -12,7 +12,7 @@ runs these tasks side by side:
                             validation, if one is due
     RequestReader.wait      a request that can be carried out   a record on `control`
     _until_a_gateway_comes  the first traffic of an open run    its own clock, twice a second
-    _until_files_are_lost   weight files that have gone         its own clock, every 10 s
+    until_files_are_lost    weight files that have gone         its own clock, every 10 s
     watch_for_a_successor   another learner in the ledger       its own clock, every 10 s
 
 The session is over as soon as one of them returns. `_train` does so at the run's end. The others do so when the run
@@ -42,8 +42,9 @@ from stream_rl.episodes import Sampling
 from stream_rl.learner.backend import Backend, load_chat
 from stream_rl.learner.checkpointing import Checkpointer
 from stream_rl.learner.figures import warn_of_failures
-from stream_rl.learner.gate import digest_of
+from stream_rl.learner.gate import Gate, digest_of
 from stream_rl.learner.metrics import LEARNER_IDLE
+from stream_rl.learner.promoter import Promoter
 from stream_rl.learner.recovery import Recovery
 from stream_rl.learner.reporting import Reporter
 from stream_rl.learner.requests import RequestReader
@@ -57,7 +58,7 @@ from stream_rl.runtime.processes import GRACE
 from stream_rl.stream.connection import through_outages, watch_topics
 from stream_rl.stream.leadership import Leadership, Terms
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.ledger_events import RunEnded, Version
+from stream_rl.stream.ledger_events import RunEnded
 from stream_rl.stream.requests import Requests
 from stream_rl.stream.topics import Topics, ensure_topics
 from stream_rl.telemetry.trackers import tracking
@@ -123,7 +124,11 @@ class Learner:
         self._reporter = reporter
         topics = Topics(config.run.name)
         self._ledger = ledger or Ledger(topics.weights, history=False)
-        terms = Terms(run_id, config.model.name, config.rollout.max_staleness, config.serve.reward_window)
+        serve, self._gate = config.serve, Gate.for_run(config, data.val)
+        detectable = self._gate.detectable_fall if self._gate else None
+        terms = Terms(
+            run_id, config.model.name, config.rollout.max_staleness, serve.reward_window, serve.max_drop, detectable
+        )
         self._leader = Leadership(log, topics, self._ledger, terms)
         self._requests = RequestReader(self._leader, backend)
         self._recovery = Recovery(config.algorithm, config.train, self._leader, backend, reporter, encode_correction)
@@ -152,7 +157,7 @@ class Learner:
         """Do only that, while the run is stopped. A run that had ended stays so, with the chosen model."""
         async with self._leader.held():
             ended = self._ledger.ended
-            while await self._requests.next_rollback():
+            while await self._requests.next_possible():
                 async with self._recovered(await ensure_topics(self._log, self._config)):
                     pass
             if ended is not None and self._ledger.ended is None:
@@ -173,22 +178,24 @@ class Learner:
     async def _session(self, tasks: TaskSource, traffic: TrafficSource) -> None:
         config, leader = self._config, self._leader
         batcher = Batcher([tasks, traffic])
-        play = Play(config.validation.samples, Sampling.for_validation(config))
+        as_a_gateway_would = bool(leader.gate) and config.validation.temperature is None
+        play = Play(config.validation.samples, Sampling.for_validation(config), as_a_gateway_would)
         validator = Validator(
             config.train, config.serve, config.sources, leader, tasks, self._reporter, self._data.val, play
         )
+        promoter = Promoter(config.serve, leader, self._reporter, validator, self._gate)
         self._versions = Versions(
-            config.train, config.sources, leader, batcher, validator, self._backend, self._reporter
+            config.train, config.sources, leader, batcher, promoter, self._backend, self._reporter
         )
         self._may_save = True
         try:
             await run_until_one_ends(
-                self._train(batcher, validator),
+                self._train(batcher, validator, promoter),
                 batcher.follow(),
                 self._versions.run(),
                 self._requests.wait(),
                 self._until_a_gateway_comes(traffic),
-                self._until_files_are_lost(),
+                self._recovery.until_files_are_lost(),
                 leader.watch_for_a_successor(),
             )
         finally:
@@ -204,7 +211,7 @@ class Learner:
             settings = config.rollout, config.train, config.run.seed
             return TaskSource(leader, letters, *settings, partitions, self._data, forgotten)
 
-        if self._data.val and not leader.gate:  # a run is gated once it has both held-out tasks and a gateway
+        if self._awaits_a_gate:
             has_served = (await self._log.held_offsets(leader.topics.live))[0].stop > 0
             leader.gate = digest_of(self._data.val) if has_served or config.serve.port else ""
         await self._recovery.announce()
@@ -218,7 +225,7 @@ class Learner:
             await (self._checkpointer.save() if rolled_back or ledger.gate else self._checkpointer.snapshot())
             yield tasks, traffic
 
-    async def _train(self, batcher: Batcher, validator: Validator) -> None:
+    async def _train(self, batcher: Batcher, validator: Validator, promoter: Promoter) -> None:
         train, versions, number = self._config.train, self._versions, self._ledger.version.number
         hyper = Hyperparameters(self._config.algorithm, train)
         while not (reason := reason_to_end(train, self._ledger)):
@@ -234,7 +241,10 @@ class Learner:
                 await versions.hand_over(ComputedUpdate(number, batch, hyper, result, draft))
                 del draft  # or its copy of the weights would stay in memory through the next update
                 self._may_save = True
-                checkpoint_is_due = number % train.checkpoint_every == 0 or validator.is_wanted(number)
+                if promoter.may_try_any_version:  # a candidate needs a checkpoint, in case it is promoted
+                    await versions.validated.wait()
+                is_needed = validator.is_wanted(number) or number in self._ledger.pinned
+                checkpoint_is_due = is_needed or number % train.checkpoint_every == 0
                 if checkpoint_is_due or not result.changed or number == train.updates:  # the last two may end the run
                     await versions.committed.wait()
                 if checkpoint_is_due:
@@ -258,25 +268,14 @@ class Learner:
         warn_of_failures(batch.examples)
         return batch
 
+    @property
+    def _awaits_a_gate(self) -> bool:
+        """Versions need promoting only once the run has a gateway."""
+        return self._config.serve.promote != "always" and not self._leader.gate
+
     async def _until_a_gateway_comes(self, traffic: TrafficSource) -> None:
-        """With held-out tasks, the run then gets its gate."""
-        while not (self._data.val and not self._leader.gate and traffic.has_begun):
+        while not (self._awaits_a_gate and traffic.has_begun):
             await asyncio.sleep(_POLL)
-
-    async def _until_files_are_lost(self) -> None:
-        """Without its files, workers cannot sample the newest version, and gateways cannot load the promoted one."""
-
-        def needed() -> list[Version | None]:
-            return [self._ledger.version, self._ledger.served]
-
-        while True:
-            before = needed()
-            await asyncio.sleep(_CHORES_EVERY)
-            for version in filter(None, before):
-                # It is asked twice, because a newer version may take the files' space meanwhile.
-                if version in needed() and not await self._backend.is_in_store(version) and version in needed():
-                    logger.warning("The files of version %d are gone, so it is published again.", version.number)
-                    return
 
     async def _save_before_stopping(self, grace: float) -> None:
         """An update that is under way is finished first, since only a committed version may have a checkpoint."""

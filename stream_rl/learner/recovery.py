@@ -7,6 +7,7 @@ A rollback is a step forward: the checkpoint's weights become the next version. 
 all open groups again, so nothing that the abandoned versions sampled is trained, and no task is lost.
 """
 
+import asyncio
 import logging
 
 from msgspec.structs import replace
@@ -16,14 +17,15 @@ from stream_rl.batching.tasks import TaskSource
 from stream_rl.broker.log import RecordsGoneError
 from stream_rl.config.learning import AlgorithmConfig, TrainConfig
 from stream_rl.learner.backend import Backend
-from stream_rl.learner.gate import must_roll_back
 from stream_rl.learner.reporting import Reporter
 from stream_rl.learner.requests import RequestReader
 from stream_rl.stream.leadership import Leadership
-from stream_rl.stream.ledger_events import RolledBack, Version
+from stream_rl.stream.ledger_events import RolledBack, Verdict, Version
+from stream_rl.stream.requests import RollBack
 from stream_rl.update.checkpoints import DamagedCheckpointError
 from stream_rl.update.hyperparameters import Hyperparameters
 
+_FILES_EVERY = 10.0
 logger = logging.getLogger(__name__)
 
 
@@ -58,7 +60,7 @@ class Recovery:
         """Return whether it rolled back, in which case a new source of tasks must be restored."""
         has_all_steps = await tasks.restore()
         self._backend.pinned = self._ledger.pinned
-        if await self._roll_back_if_asked(tasks, requests) or await self._roll_back_for_the_gate(tasks):
+        if await self._carry_out_requests(tasks, requests) or await self._roll_back_for_the_gate(tasks):
             return True
         restored = await self._backend.restore(self._ledger.version.number)
         try:
@@ -81,7 +83,28 @@ class Recovery:
             logger.warning("The promoted version %d can no longer be served from its files.", served.number)
             await self._roll_back_to_the_promoted(tasks)
             return True
+        if (canary := self._ledger.canary) and not await self._can_be_served(self._ledger.held[-1]):
+            assert self._ledger.opened is not None
+            reason = "it can no longer be served from its files"
+            await self._reporter.record(
+                self._leader, Verdict.on_canary(canary, "undecided", self._ledger.opened.max_drop, reason)
+            )
         return False
+
+    async def until_files_are_lost(self) -> None:
+        """Without its files, workers cannot sample the newest version, and gateways cannot load the promoted one."""
+
+        def needed() -> list[Version]:
+            return [self._ledger.version, *self._ledger.held]
+
+        while True:
+            before = needed()
+            await asyncio.sleep(_FILES_EVERY)
+            for version in before:
+                # It is asked twice, because a newer version may take the files' space meanwhile.
+                if version in needed() and not await self._backend.is_in_store(version) and version in needed():
+                    logger.warning("The files of version %d are gone, so it is published again.", version.number)
+                    return
 
     async def _can_be_served(self, version: Version) -> bool:
         latest = self._ledger.version
@@ -90,19 +113,21 @@ class Recovery:
         )
 
     async def _roll_back_for_the_gate(self, tasks: TaskSource) -> bool:
-        if is_due := must_roll_back(self._ledger.gate):
+        if is_due := self._ledger.must_roll_back:
             await self._roll_back_to_the_promoted(tasks)
         return is_due
 
     async def _roll_back_to_the_promoted(self, tasks: TaskSource) -> None:
-        assert self._ledger.gate is not None
-        to = self._ledger.gate.promoted.number
-        logger.warning("The run goes back to the promoted version %d.", to)
+        gate, opened = self._ledger.gate, self._ledger.opened
+        assert gate is not None and opened is not None
+        logger.warning("The run goes back to the promoted version %d.", to := gate.promoted.number)
         try:
             await self._roll_back(tasks, to, request="")
         except DamagedCheckpointError as error:
-            logger.warning("%s The run goes back to the checkpoint before it.", error)
-            await self._roll_back(tasks, await self._backend.restore(to), request="")
+            logger.warning("%s The learner goes back to the checkpoint before it.", error)
+            can_be_beaten = gate.best is not None or opened.detectable_fall is None
+            stays = can_be_beaten and await self._can_be_served(gate.promoted)
+            await self._roll_back(tasks, await self._backend.restore(to), request="", is_served=not stays)
 
     async def _redo(self, restored: int) -> None:
         """Train again on the batches between the checkpoint and the ledger's version, publishing nothing."""
@@ -123,28 +148,41 @@ class Recovery:
     async def _publish_again(self) -> None:
         before = self._ledger.version
         self._reporter.status = f"publishing version {before.number} again"
-        await self._backend.prune(before, self._ledger.served)
+        await self._backend.prune(before, self._ledger.held)
         version = await self._backend.publish(await self._backend.draft(before.number if before.files else 0))
         await self._leader.announce(replace(version, number=before.number))
         self._has_published = True
 
-    async def _roll_back_if_asked(self, tasks: TaskSource, requests: RequestReader) -> bool:
-        if (asked := await requests.next_rollback()) is None:
-            return False
-        try:
-            await self._roll_back(tasks, asked.to, asked.request)
-        except DamagedCheckpointError as error:  # since it was verified, and before anything was given up
-            await requests.refuse(asked.request, error)
-            return False
-        return True
+    async def _carry_out_requests(self, tasks: TaskSource, requests: RequestReader) -> bool:
+        """Up to the first rollback. Return whether there was one."""
+        while asked := await requests.next_possible():
+            try:
+                if isinstance(asked.request, RollBack):
+                    await self._roll_back(tasks, asked.version, asked.request.id)
+                    return True
+                await self._promote(asked.version, asked.request.id)
+            except DamagedCheckpointError as error:  # since it was verified, and before anything was given up
+                await requests.refuse(asked.request.id, error)
+        return False
 
-    async def _roll_back(self, tasks: TaskSource, to: int, request: str) -> None:
+    async def _promote(self, number: int, request: str) -> None:
+        self._reporter.status = f"promoting version {number}"
+        # A gateway cannot go back to the weights of `model.name` without files.
+        at_hand = [one for one in (*self._ledger.held, self._ledger.version) if one.files or one == self._ledger.served]
+        version = next((one for one in at_hand if one.number == number), None)
+        if version is None or not await self._backend.is_in_store(version):
+            version = await self._backend.publish_checkpoint(number)
+        await self._reporter.record(
+            self._leader, Verdict(number, "promoted", by="hand", request=request, published=version)
+        )
+        self._backend.pinned = self._ledger.pinned
+
+    async def _roll_back(self, tasks: TaskSource, to: int, request: str, *, is_served: bool = True) -> None:
         number = self._ledger.version.number + 1
         self._reporter.status = f"rolling back to version {to}"
         await self._backend.roll_back(to, number)
-        await self._backend.prune(self._ledger.version, self._ledger.served)
+        await self._backend.prune(self._ledger.version, self._ledger.held)
         version = await self._backend.publish(await self._backend.draft(number))
         withdrawn, readmissions = tasks.readmissions(number)
-        await self._leader.commit(event := RolledBack(version, to, withdrawn, request), readmissions)
+        await self._reporter.record(self._leader, RolledBack(version, to, withdrawn, request, is_served), readmissions)
         self._has_published = True
-        self._reporter.append_metrics(event)

@@ -23,7 +23,8 @@ from stream_rl.runtime.storage import require_unused
 from stream_rl.stream.events import read_events
 from stream_rl.stream.examples import Example
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.ledger_events import LEDGER, RolledBack, Updated, metrics_row
+from stream_rl.stream.ledger_events import LEDGER, RolledBack, Updated
+from stream_rl.stream.rows import metrics_row
 from stream_rl.stream.topics import Topics
 from stream_rl.update.hyperparameters import Hyperparameters
 
@@ -81,9 +82,8 @@ async def replay(config: Config, log: Log, overridden: Collection[str], output: 
                     await backend.checkpoint(update.version.number)
                 logger.info("Replayed update %d of %d", update.version.number, last)
         await backend.save_model(last)
-        snapshot, files = (await backend.draft(last)).snapshot, update.version.files
-    published = [] if files is None else [files.deltas[-1].rebuilt_blake3] if files.deltas else files.blake3.values()
-    identical = snapshot is not None and snapshot.checksum() in published
+        snapshot = (await backend.draft(last)).snapshot
+    identical = snapshot is not None and snapshot.checksum() == update.version.weights
     return Replayed(str(folder.path), str(folder.model), last, identical)
 
 

@@ -1,4 +1,4 @@
-"""Scores a version on the held-out tasks, when that is due, and has the gate decide on it."""
+"""Plays the held-out tasks with the newest version: once when that is due, and again whenever the gate asks."""
 
 from collections.abc import Collection, Sequence
 
@@ -7,11 +7,33 @@ from stream_rl.batching.scheduler import Play
 from stream_rl.batching.tasks import TaskSource
 from stream_rl.config.learning import TrainConfig
 from stream_rl.config.serving import ServeConfig
-from stream_rl.learner import figures, gate
+from stream_rl.episodes import Ending
+from stream_rl.learner import figures
+from stream_rl.learner.gate import best_from
 from stream_rl.learner.reporting import Reporter
 from stream_rl.learner.stopping import reason_to_end
 from stream_rl.stream.leadership import Leadership
-from stream_rl.stream.ledger_events import Validated, Verdict
+from stream_rl.stream.ledger_events import Revalidated, Validated
+from stream_rl.stream.scores import Best, Scores
+
+_GATED_INTERVAL = 10
+
+
+def gated_interval(serve: ServeConfig, val_every: int) -> int:
+    """A gate needs validations, and the promoted version's episodes must not expire before it has moved on."""
+    if serve.max_age is None:
+        return val_every or _GATED_INTERVAL
+    at_most = max(1, serve.max_age // 3)
+    return min(val_every or at_most, at_most)
+
+
+def scores_from(endings: Sequence[Sequence[Ending]], samples: int) -> Scores:
+    """From each task's graded episodes. One that is missing counts as the lowest reward there is, or as 0."""
+    given = [ending.reward for own in endings for ending in own]
+    lowest = min([0.0, *given]) if len(given) < samples * len(endings) else min(given)
+    rewards = [(sum(one.reward for one in own) + lowest * (samples - len(own))) / samples for own in endings]
+    is_perfect = sum(ending.correct for own in endings for ending in own) == samples * len(endings)
+    return Scores(rewards, lowest, max([lowest, *given]), is_perfect)
 
 
 class Validator:
@@ -37,8 +59,8 @@ class Validator:
         self._play = play
 
     def is_wanted(self, number: int) -> bool:
-        state, every = self._ledger.gate, self._train.val_every
-        every = gate.validation_interval(self._serve, every) if state else every
+        state, every = self._ledger.gate if self._is_for_a_gate else None, self._train.val_every
+        every = gated_interval(self._serve, every) if state else every
         on_schedule = number == 0 or (every > 0 and number % every == 0) or bool(state and state.best is None)
         return bool(self._held_out) and (on_schedule or bool(reason_to_end(self._train, self._ledger)))
 
@@ -47,26 +69,49 @@ class Validator:
         return "saving" if all(one.complete for one in groups) else progress_of("validating", groups, len(groups))
 
     async def run_if_due(self) -> None:
-        """For the ledger's newest version. It finishes what an earlier learner has begun."""
-        ledger, number = self._ledger, self._ledger.version.number
+        """It finishes what an earlier learner has begun."""
+        number = self._ledger.version.number
         if not self._tasks.validating and self.is_wanted(number) and not self._has_score(number):
             await self._tasks.admit_validation(number, self._held_out, self._play)
         if self._tasks.validating:
-            examples = await self._tasks.finish_validation()
-            figures.warn_of_failures(examples)
+            await self._finish()
+
+    async def play_again(self) -> None:
+        number, (version, repeat) = self._ledger.version.number, self._ledger.last_repeat
+        play = self._play._replace(repeat=repeat + 1 if version == number else 1)
+        await self._tasks.admit_validation(number, self._held_out, play)
+        await self._finish()
+
+    def saved(self, version: int) -> Best | None:
+        """A version's rewards in its validation, if the run's folder has them for all of the present tasks."""
+        by_task = self._reporter.saved_endings(version)
+        if not all(task in by_task for task in self._held_out):
+            return None
+        endings = [by_task[task][: self._play.episodes] for task in self._held_out]
+        return best_from(version, [scores_from(endings, self._play.episodes)])
+
+    @property
+    def _is_for_a_gate(self) -> bool:
+        return self._ledger.gate is not None and self._serve.promote == "checked"
+
+    async def _finish(self) -> None:
+        number, examples, scores = self._ledger.version.number, await self._tasks.finish_validation(), None
+        groups = [assembled.group for assembled in self._tasks.validating]
+        figures.warn_of_failures(examples)
+        if self._is_for_a_gate and [group.task for group in groups] == list(self._held_out):
+            scores = scores_from([[one.ending for one in own.episodes] for own in examples], groups[0].episodes)
+        if repeat := groups[0].repeat:
+            await self._leader.commit(Revalidated(number, repeat, scores))
+        else:
             await self._reporter.save_episodes(number, examples)
             by_source = figures.by_source(examples, self._source_names, figures.scores_of)
-            await self._record(Validated(number, figures.validation_metrics(examples) | by_source))
-            self._tasks.validating = []
-        if ledger.gate and ledger.last_validation and ledger.gate.last < ledger.last_validation.version == number:
-            await self._record(gate.decide(self._serve, ledger.gate, ledger.last_validation, self._play.episodes))
+            await self._reporter.record(
+                self._leader, Validated(number, figures.validation_metrics(examples) | by_source, scores)
+            )
+        self._tasks.validating = []
 
     def _has_score(self, number: int) -> bool:
         """An in-memory log that has resumed has forgotten its scores, and the run folder has them."""
         return self._ledger.is_validated(number) or bool(
             self._ledger.first_version and self._reporter.has_score(number)
         )
-
-    async def _record(self, event: Validated | Verdict) -> None:
-        await self._leader.commit(event)
-        self._reporter.append_metrics(event)

@@ -14,11 +14,11 @@ from msgspec.structs import replace
 
 from stream_rl.batching.batcher import Batch, Batcher
 from stream_rl.config.learning import TrainConfig
-from stream_rl.learner import figures, gate
+from stream_rl.learner import figures
 from stream_rl.learner.backend import Backend, Draft
+from stream_rl.learner.promoter import Promoter
 from stream_rl.learner.reporting import Reporter
-from stream_rl.learner.stopping import stop_if_hopeless
-from stream_rl.learner.validation import Validator
+from stream_rl.learner.stopping import reason_to_end, stop_if_hopeless
 from stream_rl.stream.leadership import Leadership
 from stream_rl.stream.ledger_events import Updated
 from stream_rl.update.hyperparameters import Hyperparameters
@@ -45,7 +45,7 @@ class Versions:
         source_names: Collection[str],
         leader: Leadership,
         batcher: Batcher,
-        validator: Validator,
+        promoter: Promoter,
         backend: Backend,
         reporter: Reporter,
     ) -> None:
@@ -54,7 +54,7 @@ class Versions:
         self._leader = leader
         self._ledger = leader.ledger
         self._batcher = batcher
-        self._validator = validator
+        self._promoter = promoter
         self._backend = backend
         self._reporter = reporter
         self._pace = figures.Pace()
@@ -72,11 +72,11 @@ class Versions:
         self._handed_over.put_nowait(update)
 
     async def run(self) -> None:
-        """It returns when the gate wants a rollback, and takes no update after that."""
+        """It returns when the gate or the canary wants a rollback, and takes no update after that."""
         while True:
             self.committed.set()
-            await self._validator.run_if_due()
-            if gate.must_roll_back(self._ledger.gate):
+            await self._promoter.consider_newest(is_last=bool(reason_to_end(self._train, self._ledger)))
+            if self._ledger.must_roll_back:
                 return
             self.validated.set()
             await self._commit(await self._handed_over.get())
@@ -86,7 +86,7 @@ class Versions:
         if result.metrics["refused_steps"]:
             logger.warning("Update %d had a gradient that was not finite. That step was refused.", number)
         if update.draft:  # pruning comes first, so that the new files take the old ones' space
-            await self._backend.prune(self._ledger.version, self._ledger.served)
+            await self._backend.prune(self._ledger.version, self._ledger.held)
             version = await self._backend.publish(update.draft)
         else:
             version = replace(self._ledger.version, number=number)
@@ -95,7 +95,6 @@ class Versions:
         metrics |= self._pace.lap(metrics["sampled_tokens"]) | result.metrics
         settings = update.hyperparameters.for_ledger()
         event = Updated(version, outcomes, settings, metrics, result.threads, result.onednn, batch.traffic)
-        await self._leader.commit(event)
-        self._reporter.append_metrics(event)
+        await self._reporter.record(self._leader, event)
         stop_if_hopeless(self._train, self._ledger, batch.examples)
         await self._batcher.committed(event)

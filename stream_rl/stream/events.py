@@ -62,6 +62,10 @@ class Group(Event, frozen=True):
     """The last version from which an update may train it."""
     is_imitated: bool = msgspec.field(default=False, name="is_demonstration")
     """Whether `task` is a conversation to imitate, whose steps a worker writes without sampling."""
+    repeat: int = 0
+    """The gate may have a version's validation played again, and numbers those plays from 1."""
+    samples_as_asked: bool = False
+    """Whether a program's calls are sampled as a gateway would. `sampling` is then for those that do not say."""
 
     @property
     def order(self) -> tuple[int, int, int]:

@@ -28,6 +28,8 @@ class Terms(NamedTuple):
     model: str
     max_staleness: int
     reward_window: float
+    max_drop: float = 0.05
+    detectable_fall: float | None = None
 
 
 class Leadership:

@@ -16,26 +16,27 @@ from stream_rl.config import Config
 from stream_rl.config.run_folder import RunFolder, checkpoint_versions
 from stream_rl.runtime.errors import InputError
 from stream_rl.runtime.retrying import retry
+from stream_rl.stream.canary import Canary
 from stream_rl.stream.events import Group, read_events
 from stream_rl.stream.ledger_events import (
     LEDGER,
-    DeadLettersState,
-    GateState,
     LedgerEvent,
     Refused,
+    Revalidated,
     RolledBack,
     RunEnded,
     RunOpened,
     RunSnapshot,
     RunState,
     Skipped,
-    TasksState,
     Updated,
     Validated,
     Verdict,
     Version,
 )
+from stream_rl.stream.promotion import gate_after, gate_after_opening
 from stream_rl.stream.snapshots import newest_snapshot, snapshots
+from stream_rl.stream.source_states import DeadLettersState, TasksState
 from stream_rl.stream.topics import Topics
 from stream_rl.stream.traffic_state import FeedbackState
 
@@ -96,9 +97,22 @@ class Ledger(RunState):
         return self.gate.promoted if self.gate else self.latest
 
     @property
+    def canary(self) -> Canary | None:
+        return self.gate.canary if self.gate else None
+
+    @property
+    def held(self) -> list[Version]:
+        """The versions that gateways hold: the served one, and any candidate."""
+        return [version for version in (self.served, self.gate and self.gate.candidate) if version]
+
+    @property
     def pinned(self) -> set[int]:
-        """The versions whose checkpoints the gate may need to go back to."""
-        return {self.gate.promoted.number} if self.gate else set()
+        """The versions whose checkpoints the learner may need to go back to."""
+        return {version.number for version in self.held} if self.gate else set()
+
+    @property
+    def must_roll_back(self) -> bool:
+        return self.gate is not None and self.gate.failures >= self.gate.patience
 
     @property
     def tasks_at_snapshot(self) -> TasksState:
@@ -125,7 +139,7 @@ class Ledger(RunState):
             case RunOpened():
                 if self.opened is None:
                     self.first_version = self.last_update = event.version.number
-                self._set_gate(event)
+                self.gate = gate_after_opening(self.gate, self.opened, event)
                 self.highest_bound = max(self.highest_bound, event.max_staleness)
                 self.opened, self.latest, self.ended, self.failed_updates = event, event.version, None, 0
             case Updated():
@@ -141,19 +155,24 @@ class Ledger(RunState):
                 self.latest, self.last_rollback, self.idle_updates = event.version, event, 0
                 self.rollbacks += 1
                 self.last_answer = event if event.request else self.last_answer
-                self.traffic.roll_back(event.to, event.version.number)
-                if self.gate:  # whoever asks for a version wants the later ones to be measured against that one
-                    self.gate = GateState(event.version, None if event.request else self.gate.best, self.gate.last)
+                kept = event.to if event.is_served or not self.gate else max(event.to, self.gate.promoted.number)
+                self.traffic.roll_back(kept, event.version.number)
+            case Revalidated():
+                self.last_repeat = event.version, event.repeat
             case Refused():
                 self.last_answer = event
             case Skipped():
                 self.traffic.count(event.traffic)
             case Verdict():
-                self._take_verdict(event)
+                self.last_verdict, self.last_answer = event, event if event.request else self.last_answer
+                if event.promoted:
+                    self.traffic.take_back(event.version)
             case RunSnapshot():
                 self.snapshot = event
             case RunEnded():
                 self.ended, self.idle_updates = event, 0
+        if self.gate is not None:
+            self.gate = gate_after(self.gate, event, self.version)
 
     def is_validated(self, version: int) -> bool:
         return self.last_validation is not None and self.last_validation.version >= version
@@ -162,6 +181,8 @@ class Ledger(RunState):
         """False if the run has gone past the version that this group was due at, or has its validation's score."""
         if self.latest is not None and group.due < self.latest.number:
             return False
+        if group.repeat:
+            return (group.round.version, group.repeat) > self.last_repeat
         return not (group.round.validation and self.is_validated(group.round.version))
 
     def finished(self, updates: int | None) -> bool:
@@ -181,24 +202,6 @@ class Ledger(RunState):
                 f"Records of {self.topic} have been deleted, and it holds no snapshot to go on from. The checkpoints "
                 "are untouched: `stream-rl export` gives a model to start a new run from."
             )
-
-    def _set_gate(self, opened: RunOpened) -> None:
-        """A new gate begins with the version that was being served. Other held-out tasks make the best score void."""
-        if not opened.gate or self.gate is None:
-            self.gate = GateState(opened.version) if opened.gate else None
-            return
-        if self.opened is not None and self.opened.gate != opened.gate:
-            self.gate.best = None
-        if self.gate.promoted.number == opened.version.number:  # it was published again
-            self.gate.promoted = opened.version
-
-    def _take_verdict(self, verdict: Verdict) -> None:
-        if (gate := self.gate) is not None:
-            gate.last, gate.failures = verdict.version, 0 if verdict.promoted else gate.failures + 1
-            if verdict.promoted:
-                gate.promoted = self.version
-            if gate.best is None or verdict.score > gate.best.score:
-                gate.best = verdict
 
     def _count(self, update: Updated) -> None:
         totals, metrics = self.totals, update.metrics

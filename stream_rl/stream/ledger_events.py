@@ -1,18 +1,21 @@
 """What the `weights` topic holds. docs/stream.md describes the formats and how they may change."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import field
 
+from stream_rl.stream.canary import FIRST_BUDGET, Canary
 from stream_rl.stream.events import Codec, Event, EventOfSchema3
 from stream_rl.stream.examples import Outcome
+from stream_rl.stream.scores import Best, Scores
+from stream_rl.stream.source_states import DeadLettersState, TasksState
 from stream_rl.stream.traffic_state import FeedbackState, TrafficProgress, TrafficState
 
 SNAPSHOT_KEY = b"snapshot"
 """Only a snapshot's record has a key, so it can be found without decoding the others."""
-ANY_FILE = ""
-"""In place of a digest, it stands for whichever demonstrations the config names."""
+Result = Literal["promoted", "passed", "refused", "withdrawn", "undecided"]
+"""One that has passed the gate may go on to the canary. One that is withdrawn sends the learner back at once."""
 
 
 class Probe(msgspec.Struct, frozen=True):
@@ -48,6 +51,13 @@ class Version(msgspec.Struct, frozen=True):
     """None while the weights are still those of `model.name`."""
     probe: Probe
 
+    @property
+    def weights(self) -> str:
+        """The checksum of its weights file, which versions with equal weights share. It is empty without files."""
+        if self.files is None or self.files.deltas:
+            return self.files.deltas[-1].rebuilt_blake3 if self.files else ""
+        return next((value for name, value in self.files.blake3.items() if name.endswith(".safetensors")), "")
+
 
 class RunOpened(EventOfSchema3, frozen=True):
     """A learner took the run over, or published its version again."""
@@ -59,8 +69,11 @@ class RunOpened(EventOfSchema3, frozen=True):
     learner: str = ""
     """An id of its process."""
     gate: str = ""
-    """A digest of the held-out tasks, if gateways may serve only the versions that are promoted."""
+    """A digest of the held-out tasks, even of none, if gateways may serve only the versions that are promoted."""
     reward_window: float = 600.0
+    max_drop: float = 0.05
+    detectable_fall: float | None = None
+    """If held-out tasks decide on versions: how large a fall they detect, as a share of the rewards' range."""
 
 
 class Updated(EventOfSchema3, frozen=True):
@@ -80,6 +93,16 @@ class Updated(EventOfSchema3, frozen=True):
 class Validated(Event, frozen=True):
     version: int
     metrics: dict[str, Any]
+    scores: Scores | None = None
+    """They are there if the gate needs them."""
+
+
+class Revalidated(EventOfSchema3, frozen=True):
+    """The gate had the held-out tasks played once more."""
+
+    version: int
+    repeat: int
+    scores: Scores | None
 
 
 class RunEnded(Event, frozen=True):
@@ -97,6 +120,8 @@ class RolledBack(EventOfSchema3, frozen=True):
     """The groups that were open. Their tasks were admitted again, as new groups."""
     request: str
     """The id of the request that it answers. It is empty if the learner decided."""
+    is_served: bool = True
+    """It is not if the promoted version's checkpoint was damaged, and gateways can go on with that version."""
 
 
 class Refused(EventOfSchema3, frozen=True):
@@ -106,34 +131,73 @@ class Refused(EventOfSchema3, frozen=True):
     reason: str
 
 
-Answer = RolledBack | Refused
-
-
 class Skipped(EventOfSchema3, frozen=True):
     """The learner has read on in the traffic, or passed feedback over, while it made no update."""
 
     traffic: TrafficProgress
 
 
-class Verdict(EventOfSchema3, frozen=True, tag="Judged"):
-    """The gate's verdict on the newest version, which has just been validated."""
+class CanaryStarted(EventOfSchema3, frozen=True):
+    """Gateways give this share of the episodes to the newest version, until a verdict or a rollback."""
 
     version: int
-    promoted: bool
-    score: float
-    needed: float
-    episodes: int
+    share: float
+
+
+class Verdict(EventOfSchema3, frozen=True, tag="Judged"):
+    """The gate's on the newest version, the canary's on its candidate, or a person's on any."""
+
+    version: int
+    result: Result
+    score: float | None = None
+    needed: float | None = None
+    """The gate's are mean rewards. The canary's are the difference in feedback, and the least that `low` may be."""
+    episodes: int = 0
     """How many the score is over."""
+    by: Literal["gate", "canary", "hand"] = "gate"
+    reason: str = ""
+    best: Best | None = None
+    """What later versions are compared with, if that changes. For one that has passed, it does so on its promotion."""
+    compared_with: Best | None = None
+    """The scores that it was judged by, if the ledger lacked them."""
+    canary: Canary | None = None
+    """The canary as it ended."""
+    request: str = ""
+    published: Version | None = None
+    """These two are the request that a person made, and the version with its files."""
+
+    @classmethod
+    def on_canary(cls, canary: Canary, result: Result, max_drop: float, reason: str) -> "Verdict":
+        figures = canary.difference.value, -max_drop, canary.tally.count
+        return cls(canary.version, result, *figures, "canary", reason, canary=canary)
+
+    @property
+    def promoted(self) -> bool:
+        return self.result == "promoted"
+
+
+Answer = RolledBack | Refused | Verdict
 
 
 class GateState(msgspec.Struct):
     promoted: Version
     """What the gateways serve."""
-    best: Verdict | None = None
-    last: int = -1
-    """The last version that has a verdict."""
+    best: Best | None = msgspec.field(default=None, name="best_rewards")
+    judged: str = ""
+    """The weights that were last judged or tried."""
+    played: list[Scores] = []
+    """The newest version's plays, until it has its verdict."""
+    passed: int = -1
+    passed_best: Best | None = None
+    """These two are of the last verdict that let a version go on to the canary."""
     failures: int = 0
-    """How many versions in a row were not promoted."""
+    patience: int = 2
+    """After so many failures in a row, the learner goes back to the promoted version."""
+    candidate: Version | None = None
+    canary: Canary | None = None
+    candidates_best: Best | None = None
+    budget: int = FIRST_BUDGET
+    """That of the next canary. It doubles whenever one stays undecided, so that small gains are found in the end."""
 
 
 class Totals(msgspec.Struct):
@@ -159,6 +223,8 @@ class RunState(msgspec.Struct, kw_only=True):
     last_update: int = 0
     """The last version that an update made, and not a rollback."""
     last_validation: Validated | None = None
+    last_repeat: tuple[int, int] = (-1, 0)
+    """The version and the repeat of the last `Revalidated`."""
     last_rollback: RolledBack | None = None
     last_answer: Answer | None = None
     rollbacks: int = 0
@@ -176,43 +242,7 @@ class RunState(msgspec.Struct, kw_only=True):
     totals: Totals = field(default_factory=Totals)
     traffic: TrafficState = field(default_factory=TrafficState)
     gate: GateState | None = None
-
-
-class DataSetProgress(msgspec.Struct, frozen=True):
-    """How far a source has been admitted: all earlier epochs, and the rows of this one whose bits are set."""
-
-    digest: str
-    epoch: int
-    rows: bytes
-    turns: bytes = b""
-    """Under a curriculum, for each row in how many of 32 epochs it takes part."""
-
-
-class TasksState(msgspec.Struct, frozen=True):
-    """Where the tasks' topics stood. Each `…_from` gives the first offset of each partition that is still needed."""
-
-    open: list[str] = []
-    """The groups that were admitted and had no outcome yet."""
-    ready_from: dict[int, int] = {}
-    ready_until: dict[int, int] = {}
-    """Where `tasks.ready` ended."""
-    steps_from: dict[int, int] = {}
-    inbox_from: dict[int, int] = {}
-    next_place: tuple[int, int] = (0, 0)
-    """The round and slot of the next group."""
-    recent_ids: bytes = b""
-    """For each of the last admitted tasks, 8 bytes of a hash of its id and 4 of a hash of its fields."""
-    data_sets: list[DataSetProgress] = []
-    demonstrations: dict[str, int] = {}
-    """By the digest of their file, how many have an outcome."""
-
-
-class DeadLettersState(msgspec.Struct):
-    count: int = 0
-    until: dict[int, int] = {}
-    """Where the letters that `count` covers end."""
-    newest: list[tuple[str, int, int]] = []
-    """The topic, partition and offset of the last record that each partition gave to `dead-letters`."""
+    last_verdict: Verdict | None = None
 
 
 class RunSnapshot(EventOfSchema3, frozen=True):
@@ -231,18 +261,17 @@ class RunSnapshot(EventOfSchema3, frozen=True):
         return self.state.latest.number
 
 
-LedgerEvent = RunOpened | Updated | Validated | RolledBack | Refused | Skipped | Verdict | RunSnapshot | RunEnded
+LedgerEvent = (
+    RunOpened
+    | Updated
+    | Validated
+    | Revalidated
+    | RolledBack
+    | Refused
+    | Skipped
+    | CanaryStarted
+    | Verdict
+    | RunSnapshot
+    | RunEnded
+)
 LEDGER: Codec[LedgerEvent] = Codec(LedgerEvent)
-RowEvent = Updated | Validated | RolledBack | Verdict
-
-
-def metrics_row(event: RowEvent) -> dict[str, Any]:
-    """The event as a row of metrics.jsonl."""
-    if isinstance(event, Updated):
-        return {"kind": "train", "update": event.version.number, **event.metrics}
-    if isinstance(event, RolledBack):
-        return {"kind": "rollback", "update": event.version.number, "to": event.to, "request": event.request}
-    if isinstance(event, Verdict):
-        verdict = {"promoted": event.promoted, "score": event.score, "needed": event.needed}
-        return {"kind": "verdict", "update": event.version, **verdict}
-    return {"kind": "val", "update": event.version, **event.metrics}

@@ -38,6 +38,8 @@ class Replied(Event, frozen=True):
     """How many tokens at the end of its prompt are the forced beginning of the reply."""
     user: str = ""
     """The call's `user`, `safety_identifier` or `metadata.user_id`."""
+    trial: int | None = None
+    """The canary's candidate, if chance chose between that and the served version for this reply's episode."""
 
 
 class Tick(Event, frozen=True):

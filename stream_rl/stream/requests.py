@@ -1,8 +1,10 @@
 """What the `control` topic holds: people's requests to a run. The learner answers each in the ledger, in order."""
 
 from collections.abc import Iterable
+from typing import Annotated
 
 import msgspec
+from msgspec import Meta
 
 from stream_rl.broker.log import Log, Record, read_all
 from stream_rl.stream.events import Codec, EventOfSchema3
@@ -23,7 +25,15 @@ class RollBack(EventOfSchema3, frozen=True):
             raise ValueError("a request needs an id, and neither that nor its version may have over 64 characters")
 
 
-CONTROL: Codec[RollBack] = Codec(RollBack, msgspec.json)
+class Promote(EventOfSchema3, frozen=True):
+    """Serve this version, by a person's word."""
+
+    id: Annotated[str, Meta(min_length=1, max_length=64)]
+    version: Annotated[int, Meta(ge=0, lt=2**63)]
+
+
+Request = RollBack | Promote
+CONTROL: Codec[Request] = Codec(Request, msgspec.json)
 
 
 class Requests:
@@ -35,7 +45,7 @@ class Requests:
 
     def __init__(self, topic: str) -> None:
         self._topic = topic
-        self._by_id: dict[str, RollBack] = {}
+        self._by_id: dict[str, Request] = {}
 
     @classmethod
     async def read(cls, log: Log, topics: Topics) -> "Requests":
@@ -48,7 +58,7 @@ class Requests:
         for _, request in CONTROL.decode_all(self._topic, records):
             self._by_id.setdefault(request.id, request)
 
-    def first_open(self, last_answer: Answer | None) -> RollBack | None:
+    def first_open(self, last_answer: Answer | None) -> Request | None:
         ids = list(self._by_id)
         answered = ids.index(last_answer.request) + 1 if last_answer and last_answer.request in self._by_id else 0
         return self._by_id[ids[answered]] if answered < len(ids) else None

@@ -14,6 +14,7 @@ import numpy as np
 from msgspec import field
 from numpy.typing import NDArray
 
+from stream_rl.stream.canary import Vote
 from stream_rl.stream.examples import LivePointer, Outcome, Result
 
 Reason = Literal["replaced", "unmatched", "too_late", "too_old", "abandoned", "trimmed", "too_long", "closed"]
@@ -67,6 +68,8 @@ class TrafficProgress(msgspec.Struct, frozen=True, omit_defaults=True):
     """An episode without feedback may still be taken if its last reply lies at or after this offset."""
     ratings: dict[str, list[float]] = {}
     """The newest ratings that the update took, by a digest of their source."""
+    votes: list[Vote] = []
+    """For the canary, from the feedback that the update took."""
     closes: bool = False
     """Whether the episodes whose last reply lies before `until` are closed."""
 
@@ -140,6 +143,11 @@ class TrafficState(msgspec.Struct):
 
     def roll_back(self, to: int, number: int) -> None:
         self.abandoned = [*self.abandoned, (to, number)][-_HISTORY:]
+
+    def take_back(self, version: int) -> None:
+        """A version that is served again is not abandoned."""
+        halves = (((to, version), (version, end)) if to < version < end else ((to, end),) for to, end in self.abandoned)
+        self.abandoned = [span for spans in halves for span in spans]
 
     def is_abandoned(self, version: int) -> bool:
         return any(to < version < number for to, number in self.abandoned)

@@ -84,6 +84,10 @@ def _traffic_state(old: Fields) -> Fields:
     return old | counts | {"silence_from": until, "closed_until": until}
 
 
+def _verdict(old: Fields) -> Fields:
+    return old if "result" in old else old | {"result": "promoted" if old["promoted"] else "refused"}
+
+
 def _snapshot(old: Fields) -> Fields:
     """In schema 2, `feed` held the state of the tasks and of the dead letters, with the first data set apart."""
     if "tasks" in old:
@@ -110,5 +114,6 @@ _BY_TYPE: dict[str, Callable[[Fields], Fields]] = {
     "Group": _group,
     "Updated": _updated,
     "Skipped": _skipped,
+    "Judged": _verdict,
     "RunSnapshot": _snapshot,
 }

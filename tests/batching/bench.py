@@ -17,9 +17,10 @@ from stream_rl.episodes import LOGPROB, TOKEN, Sampling, TokenStep, pack
 from stream_rl.runtime.concurrency import cancel_all
 from stream_rl.stream.leadership import Leadership, Terms
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.ledger_events import RunSnapshot, TasksState, Updated
+from stream_rl.stream.ledger_events import RunSnapshot, Updated
 from stream_rl.stream.live_events import LIVE, Replied, Stamp
 from stream_rl.stream.snapshots import trim
+from stream_rl.stream.source_states import TasksState
 from stream_rl.stream.topics import Topics
 from tests.simulation.clock import VirtualLoop
 from tests.support import events as made

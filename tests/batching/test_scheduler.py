@@ -10,7 +10,7 @@ from stream_rl.batching.scheduler import Scheduler
 from stream_rl.broker.log import Record
 from stream_rl.config import Config
 from stream_rl.stream import inbox
-from stream_rl.stream.ledger_events import TasksState
+from stream_rl.stream.source_states import TasksState
 
 
 def scheduler(staleness=1, tasks=0, partitions=4):

@@ -11,7 +11,7 @@ from stream_rl.batching.scheduler import Scheduler
 from stream_rl.batching.staleness import OpenGroups
 from stream_rl.broker.log import Record
 from stream_rl.config.loading import as_config
-from stream_rl.stream.ledger_events import TasksState
+from stream_rl.stream.source_states import TasksState
 
 
 class Run:

@@ -24,6 +24,7 @@ from stream_rl.stream.events import Try
 from stream_rl.stream.examples import LivePointer, Outcome
 from stream_rl.stream.live_events import LIVE, Replied, Stamp, Tick
 from stream_rl.stream.requests import CONTROL, RollBack
+from stream_rl.stream.source_states import DataSetProgress, DeadLettersState, TasksState
 from stream_rl.stream.traffic_state import FeedbackState, TrafficProgress, TrafficState
 from stream_rl.update.checkpoints import Checkpoints
 from tests.support import ROOT
@@ -60,10 +61,10 @@ SAMPLES = {
     "DEAD_LETTERS": [events.DeadLetter.of("run.tasks", Record(0, 4, b"k", b"{\xff"), "why")],
 }
 STATE = ledger_events.RunState(latest=made.version(3, FILES), last_update=2, rollbacks=1, figures={"reward": 0.5})
-TASKS = ledger_events.TasksState(
-    ["b3-0"], {0: 4}, {0: 6}, {0: 9}, {0: 3}, (3, 1), b"0123456789ab", [ledger_events.DataSetProgress("d", 1, b"\x05")]
+TASKS = TasksState(
+    ["b3-0"], {0: 4}, {0: 6}, {0: 9}, {0: 3}, (3, 1), b"0123456789ab", [DataSetProgress("d", 1, b"\x05")]
 )
-LETTERS = ledger_events.DeadLettersState()
+LETTERS = DeadLettersState()
 SAMPLES_2 = [
     ledger_events.RunOpened("run", "model", 8, made.version(2), "learner", schema=2),
     ledger_events.RolledBack(made.version(3, FILES), 1, ["b2-0"], "request", schema=2),
@@ -89,7 +90,7 @@ LIVE_SAMPLES = {
     ],
 }
 
-PROGRESS = ledger_events.DataSetProgress("d", 1, b"\x05", b"\x10\x01")
+PROGRESS = DataSetProgress("d", 1, b"\x05", b"\x10\x01")
 SOURCE_SAMPLES = {
     events.READY: [replace(made.group(), schema=2, origin=None, is_imitated=True)],
     events.STEPS: [events.AttemptStarted("b0-0", "host:1", events.TaskLabel("t", "d", "sums", False, True))],
@@ -128,7 +129,7 @@ SAMPLES_3 = {
         ledger_events.RunSnapshot(
             replace(SERVING, last_answer=REFUSED, traffic=LEARNING),
             TASKS,
-            ledger_events.DeadLettersState(1, {0: 1}, [("t", 0, 4)]),
+            DeadLettersState(1, {0: 1}, [("t", 0, 4)]),
             12,
             WAITING,
         ),

@@ -10,17 +10,9 @@ from stream_rl.episodes import LOGPROB, TOKEN, Sampling, TokenStep, pack
 from stream_rl.inspection.audit import audit
 from stream_rl.stream.examples import LivePointer, Outcome
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.ledger_events import (
-    LEDGER,
-    SNAPSHOT_KEY,
-    DeadLettersState,
-    RunOpened,
-    RunSnapshot,
-    Skipped,
-    TasksState,
-    Updated,
-)
+from stream_rl.stream.ledger_events import LEDGER, SNAPSHOT_KEY, RunOpened, RunSnapshot, Skipped, Updated
 from stream_rl.stream.live_events import LIVE, Replied, Stamp, Tick
+from stream_rl.stream.source_states import DeadLettersState, TasksState
 from stream_rl.stream.topics import Topics
 from stream_rl.stream.traffic_state import FeedbackState, TrafficProgress
 from tests.support.events import version

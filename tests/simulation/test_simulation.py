@@ -2,10 +2,10 @@ import asyncio
 import re
 
 import pytest
-
 from stream_rl.batching.backlog import Span
-from stream_rl.batching.demonstrations import Demonstrations
 from stream_rl.batching.merge import Merge
+
+from stream_rl.batching.demonstrations import Demonstrations
 from stream_rl.batching.staleness import OpenGroups
 from stream_rl.batching.tasks import TaskSource
 from stream_rl.batching.traffic import TrafficSource

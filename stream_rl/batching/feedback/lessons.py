@@ -10,6 +10,7 @@ Each episode gives one example to reinforce, in which every reply has an advanta
 """
 
 import hashlib
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from stream_rl.batching.feedback.index import Index
 from stream_rl.batching.feedback.matching import LiveEpisode, Named
 from stream_rl.batching.fetch import EncodeCorrection, corrected_example, live_example
 from stream_rl.episodes import Sampling
+from stream_rl.stream.canary import Vote
 from stream_rl.stream.examples import Example, LivePointer
 
 _SILENT_FOR_A_BAD_ONE = 2
@@ -105,6 +107,23 @@ class Lessons:
                     offsets += len(episode.replies)
         self._add_silence(silent, min(1.0, lack / max(1, len(silent))), None)
 
+    def votes(self, turns: Sequence[Turn]) -> list[Vote]:
+        """An episode votes once, and only if all that its feedback credits came from one side of one canary."""
+        votes = []
+        later = {turn.episode.first for turn in turns if not turn.is_first}
+        for lesson in (lesson for first, lesson in self._lessons.items() if lesson.feedback and first not in later):
+            credited = list(itertools.compress(lesson.lineage.records, lesson.advantages))
+            sides = {(reply.trial, reply.step.version == reply.trial) for reply in credited}
+            if (
+                len(sides) == 1
+                and (trial := credited[0].trial) is not None
+                and (score := _mean_of_credited(lesson.advantages))
+            ):
+                votes.append(
+                    Vote(trial, credited[0].step.version == trial, score, _digest_of(credited[0].user or None))
+                )
+        return votes
+
     def examples(self) -> list[Example]:
         return [*(lesson.example(self._sampling) for lesson in self._lessons.values()), *self._corrections]
 
@@ -164,6 +183,6 @@ def _mean_of_credited(advantages: Sequence[float]) -> float:
     return sum(advantages) / max(1, sum(map(bool, advantages)))
 
 
-def _digest_of(source: str | int | None) -> str:
-    """A source may be named after a person, and the ledger outlives their feedback."""
-    return "" if source is None else hashlib.blake2b(str(source).encode(), digest_size=8).hexdigest()
+def _digest_of(name: str | int | None) -> str:
+    """The ledger outlives people's feedback, and a source may be named after a person too."""
+    return "" if name is None else hashlib.blake2b(str(name).encode(), digest_size=8).hexdigest()

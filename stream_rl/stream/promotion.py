@@ -1,0 +1,78 @@
+"""What the ledger's events do to the choice of the served version. learner/promoter.py writes those events.
+
+A run whose gateways serve every version has no such state.
+"""
+
+from stream_rl.stream.canary import FIRST_BUDGET, Canary
+from stream_rl.stream.ledger_events import (
+    CanaryStarted,
+    GateState,
+    LedgerEvent,
+    Revalidated,
+    RolledBack,
+    RunOpened,
+    Skipped,
+    Updated,
+    Validated,
+    Verdict,
+    Version,
+)
+
+_LARGEST_BUDGET = 64 * FIRST_BUDGET
+
+
+def gate_after_opening(gate: GateState | None, before: RunOpened | None, opened: RunOpened) -> GateState | None:
+    """A new gate begins with the version that was being served. Other held-out tasks make the scores void."""
+    version = opened.version
+    if not opened.gate or gate is None:
+        return GateState(version, judged=version.weights) if opened.gate else None
+    if before is not None and before.gate != opened.gate:
+        gate.best = gate.passed_best = gate.candidates_best = None
+        gate.played, gate.passed = [], -1
+    if gate.promoted.number == version.number:  # it was published again
+        gate.promoted = version
+    if gate.candidate and gate.candidate.number == version.number:
+        gate.candidate = version
+    return gate
+
+
+def gate_after(gate: GateState, event: LedgerEvent, latest: Version) -> GateState:
+    match event:
+        case Updated() | Skipped():
+            if gate.canary and event.traffic:
+                gate.canary.add(event.traffic.votes)
+            gate.played = [] if isinstance(event, Updated) else gate.played
+        case Validated() | Revalidated() if event.scores:
+            gate.played = [*gate.played, event.scores]
+        case CanaryStarted():
+            gate.candidate, gate.canary = latest, Canary(event.version, event.share, gate.budget)
+            gate.candidates_best, gate.passed_best = gate.passed_best, None
+            gate.judged, gate.passed = latest.weights, -1
+        case Verdict():
+            _take_verdict(gate, event, latest)
+        case RolledBack() if event.is_served:
+            # Whoever asks for a version wants the later ones to be measured against that one.
+            is_the_same = not event.request and event.to == gate.promoted.number
+            return GateState(event.version, gate.best if is_the_same else None, judged=event.version.weights)
+        case RolledBack():  # it has further to go to reach the served version again
+            return GateState(gate.promoted, gate.best, judged=event.version.weights, patience=2 * gate.patience)
+    return gate
+
+
+def _take_verdict(gate: GateState, verdict: Verdict, latest: Version) -> None:
+    promoted, best = verdict.published or latest, verdict.best
+    if verdict.by == "gate":
+        gate.judged, gate.played = latest.weights, []
+        gate.failures = {"refused": gate.failures + 1, "undecided": gate.failures}.get(verdict.result, 0)
+        if verdict.result == "passed":
+            gate.passed, gate.passed_best, best = verdict.version, best, None
+    else:
+        if verdict.result == "promoted" and gate.candidate and gate.candidate.number == verdict.version:
+            promoted, best = gate.candidate, gate.candidates_best
+        gate.budget = min(_LARGEST_BUDGET, 2 * gate.budget) if verdict.result == "undecided" else FIRST_BUDGET
+        gate.candidate = gate.canary = gate.candidates_best = None
+    gate.best = best or verdict.compared_with or gate.best
+    if verdict.result == "withdrawn":
+        gate.failures = gate.patience
+    elif verdict.result == "promoted":
+        gate.promoted, gate.patience, gate.failures = promoted, GateState(promoted).patience, 0

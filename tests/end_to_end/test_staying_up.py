@@ -28,6 +28,7 @@ GOOD = {"question": "fine"}
 def quick(monkeypatch):
     monkeypatch.setattr("stream_rl.worker.loop._RETRY_DELAY", 0.05)
     monkeypatch.setattr(learner_loop, "_CHORES_EVERY", 0.3)
+    monkeypatch.setattr("stream_rl.learner.recovery._FILES_EVERY", 0.3)
     monkeypatch.setattr(health, "_LONGEST_WAIT", 0.1)
 
 

@@ -16,6 +16,7 @@ from stream_rl.stream.live_events import LIVE, Replied
 from tests.support.cluster import Cluster, running, until
 
 LIVE_ONLY = ["data.train=null", "train.updates=null", "serve.reward_window=1", "serve.episodes_per_update=4"]
+LIVE_ONLY += ["serve.promote=always"]
 
 
 class Link:

@@ -1,13 +1,14 @@
 """The gate: whether a version is as good as the best one, by the same held-out tasks. It does no I/O.
 
 It compares mean rewards task by task, over all tasks and within each source and `data_source`. A version is refused if
-any of them has fallen by more than both `serve.max_drop` and what chance explains. While that is a close call, the
-tasks are played again.
+any of them has fallen by more than chance explains, and may well have fallen by `serve.max_drop`. While that is a close
+call, the tasks are played again.
 
 The best version's rewards come from plays that did not choose it, or luck would raise the bar at every turn. It is
 replaced only by a version that is clearly better, so small falls do not add up.
 """
 
+import functools
 import hashlib
 import math
 from collections import defaultdict
@@ -27,7 +28,7 @@ from stream_rl.stream.scores import Best, Scores
 
 _CHANCE = 0.02
 """How often an unchanged model is refused for all tasks together. Their parts share as much again."""
-_CLOSE, _BETTER, _BEYOND_LUCK = 2.0, 2.0, 4.0
+_CLOSE, _BETTER, _BEYOND_LUCK = 2.5, 2.0, 4.0
 """Each is a number of standard errors."""
 _EPISODES, _MOST_PLAYS = 800, 4
 _BLIND = "every held-out episode got the same reward, so the gate cannot tell versions apart"
@@ -85,8 +86,8 @@ class Gate:
     @property
     def detectable_fall(self) -> float:
         """The fall, as a share of the rewards' range, that it refuses 19 times in 20 however noisy the rewards are."""
-        error = math.sqrt(0.25 / self._episodes * 1.5 / self._plays)
-        return min(1.0, max(self._max_drop, _sigmas(_CHANCE) * error) + _sigmas(0.05) * error)
+        error = math.sqrt(0.25 / self._episodes * 2 / self._plays)
+        return min(1.0, max(self._max_drop - error, _sigmas(_CHANCE) * error) + _sigmas(0.05) * error)
 
     def measure(self, version: int, plays: Sequence[Scores]) -> Best | None:
         """It is None while the tasks must be played again."""
@@ -97,7 +98,7 @@ class Gate:
         for count in range(1, len(plays) + 1):
             whole, *parts = comparisons = self._compare(best, own := best_from(version, plays[:count]))
             is_last = count == 2 * self._plays or (0 in (best.noise, own.noise) and count > (best.noise != 0))
-            if is_last or not _is_close(comparisons):
+            if is_last or not _is_close(comparisons, _BEYOND_LUCK if best.was_missed else _CLOSE):
                 break
         else:
             return None
@@ -128,18 +129,18 @@ class Gate:
 
         def compare(part: str, among: NDArray[np.float64], chance: float) -> _Comparison:
             error = math.sqrt(max(least, _variance(among)) / len(among))
-            return _Comparison(part, float(among.mean()), error, max(max_drop, _sigmas(chance) * error))
+            return _Comparison(part, float(among.mean()), error, max(max_drop - error, _sigmas(chance) * error))
 
         parts = (compare(name, differences[list(at)], _CHANCE / len(self._parts)) for name, at in self._parts.items())
         return [compare("the held-out tasks", differences, _CHANCE), *parts]
 
 
-def _is_close(comparisons: Sequence[_Comparison]) -> bool:
+def _is_close(comparisons: Sequence[_Comparison], errors: float) -> bool:
     """One clear fall settles it. A part has few tasks and is seldom far from its bar, so it must be nearer."""
     whole, *parts = comparisons
     if any(one.margin < -one.error for one in comparisons):
         return False
-    return whole.margin < _CLOSE * whole.error or any(one.margin < one.error for one in parts)
+    return whole.margin < errors * whole.error or any(one.margin < one.error for one in parts)
 
 
 def _repeats_itself(plays: Sequence[Scores]) -> bool:
@@ -151,5 +152,6 @@ def _variance(values: NDArray[np.float64]) -> float:
     return float(values.var(ddof=1)) if len(values) > 1 else 0.0
 
 
+@functools.cache
 def _sigmas(chance: float) -> float:
     return -NormalDist().inv_cdf(chance)

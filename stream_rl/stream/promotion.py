@@ -3,6 +3,8 @@
 A run whose gateways serve every version has no such state.
 """
 
+from msgspec.structs import replace
+
 from stream_rl.stream.canary import FIRST_BUDGET, Canary
 from stream_rl.stream.ledger_events import (
     CanaryStarted,
@@ -72,6 +74,8 @@ def _take_verdict(gate: GateState, verdict: Verdict, latest: Version) -> None:
         gate.budget = min(_LARGEST_BUDGET, 2 * gate.budget) if verdict.result == "undecided" else FIRST_BUDGET
         gate.candidate = gate.canary = gate.candidates_best = None
     gate.best = best or verdict.compared_with or gate.best
+    if verdict.result == "refused" and gate.best:
+        gate.best = replace(gate.best, was_missed=True)
     if verdict.result == "withdrawn":
         gate.failures = gate.patience
     elif verdict.result == "promoted":

@@ -26,3 +26,5 @@ class Best(msgspec.Struct, frozen=True):
     """The variance of a task's reward from play to play. One play does not show it."""
     low: float
     high: float
+    was_missed: bool = False
+    """Whether a version has been refused beside it. Worse ones may then come again and again, until one is lucky."""

@@ -29,7 +29,7 @@ class Promote(EventOfSchema3, frozen=True):
     """Serve this version, by a person's word."""
 
     id: Annotated[str, Meta(min_length=1, max_length=64)]
-    version: Annotated[int, Meta(ge=0, lt=2**63)]
+    version: Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 Request = RollBack | Promote

@@ -88,7 +88,8 @@ class Answer:
         call, call_end = self._call, self._replies.call_end
         stop = [call_end] if call.one_call_only and call.tools and call_end else []
         seed = None if call.seed is None else (call.seed % 2**64, index)
-        wishes = Wishes(True, call.max_tokens, stop, call.stop, listen if call.stream else None, call.sampling, seed)
+        listener = listen if call.stream else None
+        wishes = Wishes(True, call.max_tokens, stop, call.stop, listener, call.sampling, seed, call.generate)
         turn = await self._dialogue.answer(self.prompt, wishes)
         assert turn.message is not None and turn.tokens is not None
         if call.one_call_only and "tool_calls" in turn.message:  # not every format has a text that ends a call

@@ -7,11 +7,12 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 import msgspec
 
 from stream_rl.episodes import Sampling
+from stream_rl.inference.base import Generate
 from stream_rl.rollout.chat_format import Message
 
 T = TypeVar("T")
 MODEL = "stream-rl"
-"""The one model that the API lists. It has no slash, which frameworks would read as a provider's name."""
+"""The first model that the API lists. It has no slash, which frameworks would read as a provider's name."""
 MOST_CHOICES, MOST_STOPS, LONGEST_STOP = 32, 16, 200
 _LONGEST_ERROR = 1000
 
@@ -72,8 +73,10 @@ class Call:
     may_be_logged: bool = True
     """Only a gateway heeds `store: false`, since a program's calls are its episode."""
     sampling: Sampling | None = None
-    """Only a gateway sets this and `seed`. A program's calls are sampled with the run's settings."""
+    """Without it, the call is sampled with the run's settings."""
     seed: int | None = None
+    generate: Generate | None = None
+    """Only a gateway sets this and `seed`. It samples with the version that the call was given."""
 
     def __post_init__(self) -> None:
         names = [tool["function"]["name"] for tool in self.tools]

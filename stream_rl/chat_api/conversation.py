@@ -5,15 +5,17 @@ A reply is handed to `on_turn`, which logs it, before its last byte goes out.
 
 import asyncio
 import contextlib
+import dataclasses
 import sys
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
 
 from stream_rl.chat_api.answer import Answer
-from stream_rl.chat_api.calls import ApiError, Call, TooLargeError, TooLongError
+from stream_rl.chat_api.calls import ApiError, Call, TooLargeError, TooLongError, decoded
 from stream_rl.chat_api.history import History
 from stream_rl.chat_api.limits import rough_tokens, rough_tokens_in_call
+from stream_rl.chat_api.settings import CallSettings
 from stream_rl.episodes import EndReason
 from stream_rl.rollout.chat_format import Message
 from stream_rl.rollout.dialogue import TokenDialogue, Turn
@@ -52,6 +54,8 @@ class Conversation:
         """It gets the first error of the sampler or of the log. Neither is the program's doing."""
 
     def answer(self, call: Call, body: bytes) -> Answer:
+        if self._dialogue.samples_as_asked:
+            call = dataclasses.replace(call, sampling=decoded(body, CallSettings).sampling(self._dialogue.sampling))
         self._require_room(call)
         messages, digest = self._history.restore(call.messages)
         answer = Answer(call, self._dialogue, self._prompt(call, messages))

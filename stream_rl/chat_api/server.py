@@ -37,8 +37,14 @@ class Answerer(Protocol):
 
 
 class ChatRoutes:
-    def __init__(self, conversation_of: Callable[[web.Request], Answerer], bodies: Bodies) -> None:
-        """`conversation_of` raises ApiError for a request that may not be answered."""
+    def __init__(
+        self,
+        conversation_of: Callable[[web.Request], Answerer],
+        bodies: Bodies,
+        versions: Callable[[], Iterable[str]] = tuple,
+    ) -> None:
+        """`conversation_of` raises ApiError for a request that may not be answered. `versions` names further models."""
+        self._versions = versions
         self._conversation_of = conversation_of
         self._bodies = bodies
         self._repeats = Repeats()
@@ -48,10 +54,17 @@ class ChatRoutes:
     async def _models(self, request: web.Request) -> web.Response:
         """One body has the fields of both dialects."""
         self._conversation_of(request)
-        model = {"id": MODEL, "object": "model", "created": 0, "owned_by": MODEL}
-        model |= {"type": "model", "display_name": MODEL, "created_at": "1970-01-01T00:00:00Z"}
+        model = {
+            "object": "model",
+            "created": 0,
+            "owned_by": MODEL,
+            "type": "model",
+            "created_at": "1970-01-01T00:00:00Z",
+        }
+        names = [MODEL, *self._versions()]
+        models = [{"id": name, "display_name": name, **model} for name in names]
         return json_response(
-            {"object": "list", "data": [model], "has_more": False, "first_id": MODEL, "last_id": MODEL}
+            {"object": "list", "data": models, "has_more": False, "first_id": MODEL, "last_id": names[-1]}
         )
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:

@@ -6,6 +6,7 @@ as they lie. So there is no second copy of the weights to keep, or to renew for 
 """
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ class _Joined:
     def __init__(self, layers: list[Any], *, any_layout: bool = False) -> None:
         self._any_layout = any_layout
         self._sizes = [layer.out_features for layer in layers]
-        self._weight = torch.cat([layer.weight.data for layer in layers]) if layers[1:] else layers[0].weight.data
+        self._weight = _stacked([layer.weight.data for layer in layers])
         self._input: Tensor | None = None
         self._outputs: dict[int, Tensor] = {}
         for index, (layer, part) in enumerate(zip(layers, self._weight.split(self._sizes), strict=True)):
@@ -59,6 +60,21 @@ class _Joined:
         if not self._outputs:
             self._input = None
         return output if bias is None else output + bias
+
+
+def _stacked(weights: list[Tensor]) -> Tensor:
+    """Weights that another model shares are stacked already, and a second stack would double their memory."""
+    first, *others = weights
+    if not others:
+        return first
+    is_stacked = all(
+        one.untyped_storage().data_ptr() == after.untyped_storage().data_ptr()
+        and one.data_ptr() + one.nbytes == after.data_ptr()
+        for one, after in itertools.pairwise(weights)
+    )
+    return (
+        first.as_strided((sum(map(len, weights)), first.shape[1]), first.stride()) if is_stacked else torch.cat(weights)
+    )
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:

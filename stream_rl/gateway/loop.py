@@ -3,13 +3,14 @@
 What a gateway has promised is in the log or in its spool, which any other can drain. So any number of them may
 stand behind a load balancer, and any may die.
 
-routes.py takes the requests, traffic.py answers them, recorder.py writes to the log, and model.py swaps the weights.
+routes.py takes the requests, traffic.py answers them, recorder.py writes to the log, and model.py holds the versions.
 """
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from stream_rl.broker.log import Log
@@ -19,6 +20,7 @@ from stream_rl.config.checks import require_trainable
 from stream_rl.config.keys import Keys
 from stream_rl.config.run_folder import RunFolder
 from stream_rl.config.serving import DEFAULT_PORT
+from stream_rl.config.sources import has_held_out_tasks
 from stream_rl.cpu.allocator import return_freed_memory
 from stream_rl.gateway.memories import quick_collections
 from stream_rl.gateway.metrics import GatewayMetrics
@@ -30,6 +32,7 @@ from stream_rl.gateway.traffic import Traffic
 from stream_rl.inference.swapper import Fetch, cached_weights
 from stream_rl.rollout.dialogue import TokenPolicy
 from stream_rl.runtime.concurrency import cancel_all, in_thread, run_all, run_beside
+from stream_rl.runtime.errors import InputError
 from stream_rl.runtime.processes import require_address
 from stream_rl.stream.connection import through_outages, watch_topics
 from stream_rl.stream.topics import Topics, ensure_topics
@@ -44,21 +47,23 @@ logger = logging.getLogger(__name__)
 async def run_gateway(config: Config, log: Log, on_sampler_up: Callable[[], None] = lambda: None) -> None:
     """It goes on after the run has ended, and serves that run's last version."""
     require_trainable(config)
+    versions = _count_versions(config)
     keys, metrics = Keys.for_serving(config.serve), GatewayMetrics()
     require_address(config.serve.host, config.serve.port or DEFAULT_PORT)
     disk, topics = SpoolFolder(RunFolder(config).spool), Topics(config.run.name)
     recorder = Recorder(log, topics, disk, time.time, config.serve.spool_bytes, metrics)
 
     async def load_and_serve() -> None:
-        policy = await in_thread(TokenPolicy.from_config, config)
+        policies = await in_thread(TokenPolicy.for_versions, config, versions)
         return_freed_memory()
-        try:
+        async with contextlib.AsyncExitStack() as closing:
+            for policy in policies:
+                closing.push_async_callback(policy.sampler.close)
             with cached_weights(config) as fetch, quick_collections():
-                await policy.sampler.start()
+                for policy in policies:  # in turn, since vLLM would count what another server allocates as its own
+                    await policy.sampler.start()
                 on_sampler_up()
-                await serve(config, log, policy, fetch, recorder, keys, metrics)
-        finally:
-            await policy.sampler.close()
+                await serve(config, log, policies, fetch, recorder, keys, metrics)
 
     async def record() -> None:
         await through_outages(lambda: ensure_topics(log, config))
@@ -68,13 +73,32 @@ async def run_gateway(config: Config, log: Log, on_sampler_up: Callable[[], None
         await _outlived_by(load_and_serve(), record())  # so dead gateways' spools do not wait for the model
 
 
+def _count_versions(config: Config) -> int:
+    """How many the gateway holds at once."""
+    if not config.rollout.base_url or config.model.lora.rank:
+        return 2
+    if config.serve.canary_share(has_held_out_tasks=has_held_out_tasks(config)):
+        raise InputError(
+            "A canary needs two versions, and the server in rollout.base_url holds one version of full weights. "
+            "Leave rollout.base_url out so that the gateway starts two servers, or train with model.lora.rank. "
+            "To go without a canary, give data.val and serve.canary=0, or set serve.promote to manual or always."
+        )
+    return 1
+
+
 async def serve(
-    config: Config, log: Log, policy: TokenPolicy, fetch: Fetch, recorder: Recorder, keys: Keys, metrics: GatewayMetrics
+    config: Config,
+    log: Log,
+    policies: Sequence[TokenPolicy],
+    fetch: Fetch,
+    recorder: Recorder,
+    keys: Keys,
+    metrics: GatewayMetrics,
 ) -> None:
     """The port opens once a version has been verified, so a load balancer sends nothing before that."""
     await through_outages(lambda: ensure_topics(log, config))
-    model = ServedModel(log, recorder.topics, policy.sampler, fetch, metrics)
-    traffic = Traffic(config.serve, config.rollout, policy, model, recorder, metrics)
+    model = ServedModel(log, recorder.topics, [policy.sampler for policy in policies], fetch, metrics)
+    traffic = Traffic(config.serve, config.rollout, policies[0], model, recorder, metrics)
     routes, host = GatewayRoutes(keys, traffic, recorder, metrics), config.serve.host
 
     async def answer() -> None:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stream_rl.chat_api.conversation import Conversation
+from stream_rl.gateway.assignment import Assignment
 from stream_rl.gateway.reply_log import ReplyLog
 
 MOST_CONVERSATIONS, MOST_BYTES = 2048, 128 * 2**20
@@ -23,6 +24,8 @@ class Memory:
     conversation: Conversation
     replies: ReplyLog | None
     """None for a call that is kept out of the log."""
+    assigned: Assignment | None = None
+    """What its last call got, of those that named no version."""
     used_at: float = 0.0
     counted: int = 0
     """The conversation's size when it was last looked at."""

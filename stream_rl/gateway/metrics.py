@@ -26,6 +26,10 @@ class GatewayMetrics:
             "stream_rl_spool_records", "Replies and feedback that wait in the spool.", registry=None
         )
         self.version = Gauge("stream_rl_served_version", "The version that answers.", registry=None)
+        self.candidate = Gauge(
+            "stream_rl_candidate_version", "The candidate that answers beside it, or -1.", registry=None
+        )
+        self.candidate.set(-1)
         self.bad_loads = Counter(
             "stream_rl_weight_failures", "Loads that failed their checksum or their probe.", registry=None
         )
@@ -34,8 +38,9 @@ class GatewayMetrics:
         )
 
     def collect(self) -> Iterator[Metric]:
-        meters = self.requests, self.latency, self.queued, self.unlogged, self.version, self.bad_loads, self.transfers
+        meters = self.requests, self.latency, self.queued, self.unlogged
+        weights = self.version, self.candidate, self.bad_loads, self.transfers
         spool = self.spool_bytes, self.spool_limit, self.spool_records
-        for family in (family for meter in (*meters, *spool) for family in meter.collect()):
+        for family in (family for meter in (*meters, *weights, *spool) for family in meter.collect()):
             family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
             yield family

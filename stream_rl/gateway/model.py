@@ -1,18 +1,25 @@
-"""Keeps a gateway's sampler on the version that the ledger says to serve.
+"""Keeps a gateway's slots on the versions that the ledger says to hold: the served one, and any candidate.
 
-Calls go on while a version is fetched, and are held while it is loaded and probed. A version that cannot be fetched
-leaves the last one in service. Nothing here waits for the broker, so an outage only delays the next version.
+A version is fetched, loaded and probed in the slot that does not serve, once that slot's calls have ended. So no call
+waits for it, and one that fails to load leaves the last one in service. A verdict on a candidate that is held moves
+the traffic at once. Nothing here waits for the broker, so an outage only delays the next version.
+
+A gateway with one slot loads each version in the place of the last, and holds its calls meanwhile.
 """
 
 import asyncio
 import logging
-from typing import NoReturn
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
 
 from stream_rl.broker.log import Log
+from stream_rl.gateway.assignment import Held
 from stream_rl.gateway.metrics import GatewayMetrics
-from stream_rl.inference.base import Sampler, SamplerError
-from stream_rl.inference.swapper import BadLoads, Fetch, Swapper
-from stream_rl.runtime.concurrency import run_all
+from stream_rl.gateway.slots import Lease, Slot
+from stream_rl.inference.base import LoadRefusedError, Sampler, SamplerError
+from stream_rl.inference.swapper import BadLoads, Fetch
+from stream_rl.runtime.concurrency import run_all, run_until_one_ends
+from stream_rl.runtime.errors import StreamRLError
 from stream_rl.runtime.retrying import Reminder
 from stream_rl.stream.connection import through_outages
 from stream_rl.stream.ledger import Ledger
@@ -20,70 +27,166 @@ from stream_rl.stream.ledger_events import Version
 from stream_rl.stream.topics import Topics
 from stream_rl.weights.store import BadWeightsError, StoreError
 
-_RETRY_DELAY = 1.0
+_RETRY_DELAY, _LONGEST_DELAY = 1.0, 30.0
 logger = logging.getLogger(__name__)
 
 
+class _Wanted(NamedTuple):
+    served: Version | None = None
+    candidate: Version | None = None
+    share: float = 0.0
+
+
 class ServedModel:
-    def __init__(self, log: Log, topics: Topics, sampler: Sampler, fetch: Fetch, metrics: GatewayMetrics) -> None:
+    def __init__(
+        self, log: Log, topics: Topics, samplers: Sequence[Sampler], fetch: Fetch, metrics: GatewayMetrics
+    ) -> None:
+        """It takes two samplers, or one where there can be no more."""
         self._log = log
         self._ledger = Ledger(topics.weights, history=False)
-        self._swapper = Swapper(sampler, fetch, metrics.transfers.observe)
-        self._bad_loads = BadLoads("gateway", sampler)
+        self._slots = [Slot(sampler, fetch, metrics.transfers.observe) for sampler in samplers]
+        self._serving: Slot | None = None
+        self._bad_loads = BadLoads("gateway", samplers[0])
         self._metrics = metrics
-        self._wanted: Version | None = None
+        self._wanted = _Wanted()
+        self._announced: Held | None = None
         self._is_suspect = False
         self._changed = asyncio.Event()
         self._warn = Reminder(logger, "%s.")
-        self.version: int | None = None
-        """The last one that was verified."""
         self.ready = asyncio.Event()
+
+    @property
+    def held(self) -> Held | None:
+        """None while nothing is in service. A candidate is tried only against the version that the ledger serves."""
+        if (served := self._served) is None:
+            return None
+        wanted = self._wanted
+        if wanted.candidate and served == wanted.served and self._slot_with(wanted.candidate):
+            return Held(served.number, wanted.candidate.number, wanted.share)
+        return Held(served.number)
+
+    def lease(self, number: int) -> Lease:
+        """`number` is one of `held`, with no wait in between. Release the lease when its call has ended."""
+        is_served = self._served is not None and self._served.number == number
+        version = self._served if is_served else self._wanted.candidate
+        slot = self._serving if is_served else self._slot_with(version)
+        assert slot is not None and version is not None and version.number == number
+        return slot.lease(version)
 
     async def run(self) -> None:
         await run_all([through_outages(self._follow_ledger), self._keep_serving()])
 
     def suspect(self, error: BaseException) -> None:
-        """A call has failed, so the sampler is probed."""
+        """A call has failed, so the samplers are probed."""
         self._warn(f"A call failed. {str(error).rstrip('.')}")
         self._is_suspect = True
         self._changed.set()
+
+    @property
+    def _served(self) -> Version | None:
+        """Calls that a lone slot holds during a load get the version that it loads."""
+        return self._serving and (self._serving.version or self._serving.loading)
+
+    def _slot_with(self, version: Version | None) -> Slot | None:
+        return next((slot for slot in self._slots if version is not None and slot.version == version), None)
 
     async def _follow_ledger(self) -> NoReturn:
         async with self._ledger.following(self._log) as follower:
             while True:
                 await follower.catch_up()  # so that no version is loaded which a later record has replaced
-                self._wanted = self._ledger.served
-                self._changed.set()
+                served, gate = self._ledger.served, self._ledger.gate
+                wanted = _Wanted(served, gate.candidate, gate.canary.share) if gate and gate.canary else _Wanted(served)
+                if wanted != self._wanted:
+                    self._wanted = wanted
+                    self._move_traffic()
+                    self._changed.set()
                 while not await follower.poll(1.0):
                     pass
 
+    def _move_traffic(self) -> None:
+        self._serving = self._slot_with(self._wanted.served) or (self._serving if self._served else None)
+        held = self.held
+        self._metrics.candidate.set(-1 if held is None or held.candidate is None else held.candidate)
+        if held is not None and held != self._announced:
+            beside = f", and version {held.candidate} to {held.share:.0%} of the episodes" * (
+                held.candidate is not None
+            )
+            logger.info("Serving version %d%s", held.served, beside)
+        self._announced = held
+        if held is not None:
+            self._metrics.version.set(held.served)
+            self._metrics.problem, self._bad_loads.in_a_row = "", 0
+            self.ready.set()
+
     async def _keep_serving(self) -> NoReturn:
         logger.info("Waiting for the learner to publish a version on %s", self._ledger.topic)
+        delay = _RETRY_DELAY
         while True:
-            await self._changed.wait()
             self._changed.clear()
+            if self._is_suspect:
+                await self._verify()
+            if (version := self._missing()) is None:
+                await self._changed.wait()
+                continue
             try:
-                await self._serve(wanted := self._wanted)
-            except (BadWeightsError, SamplerError, StoreError) as error:
-                self._bad_loads.note(error)
-                if self._swapper.serving is None:
-                    self._metrics.problem = str(error)
+                await self._load(version)
+                delay = _RETRY_DELAY
+            except StreamRLError as error:
+                self._note_failure(error)
                 await asyncio.sleep(_RETRY_DELAY)
-                self._changed.set()
-                if self._wanted == wanted:  # else the learner has deleted its files for a newer one's sake
+                if version in self._wanted:  # else the learner has deleted its files for a newer one's sake
                     self._metrics.bad_loads.inc(isinstance(error, BadWeightsError))
-                    self._warn(f"This gateway cannot load version {wanted and wanted.number}: {error}")
+                    self._warn(f"This gateway cannot load version {version.number}: {str(error).rstrip('.')}")
+                    if self._serving is not None:  # each try takes time from the calls
+                        await run_until_one_ends(self._changed.wait(), asyncio.sleep(delay - _RETRY_DELAY))
+                        delay = min(2 * delay, _LONGEST_DELAY)
 
-    async def _serve(self, wanted: Version | None) -> None:
-        if self._is_suspect:
-            self._is_suspect = False
+    def _missing(self) -> Version | None:
+        versions = self._wanted.served, self._wanted.candidate
+        return next((version for version in versions if version and not self._slot_with(version)), None)
+
+    async def _load(self, version: Version) -> None:
+        """It returns early if it had to wait for a slot, since the ledger may want another version by then."""
+        is_to_serve = version == self._wanted.served
+        slot = self._slot_for(version, is_to_serve=is_to_serve)
+        if slot is not self._serving and len(self._slots) > 1:
+            slot.retire()
+            self._move_traffic()
+            if slot.is_busy:
+                await run_until_one_ends(slot.drain(), self._changed.wait())
+                return
+        await slot.load(version)
+        if is_to_serve:  # even if a newer one is wanted by now, or a quick learner would keep every version out
+            self._serving = slot
+        self._move_traffic()
+
+    def _slot_for(self, version: Version, *, is_to_serve: bool) -> Slot:
+        if is_to_serve and self._serving and self._serving.files == version.files:
+            return self._serving
+        free = [slot for slot in self._slots if slot is not self._serving or (is_to_serve and len(self._slots) == 1)]
+        if not free:
+            raise LoadRefusedError("the server in rollout.base_url holds one version, so it takes no candidate")
+        if not (able := [slot for slot in free if version.files or slot.files is None]):
+            raise LoadRefusedError("only a gateway that starts afresh can go back to the weights of model.name")
+        return min(able, key=lambda slot: (slot is self._slot_with(self._wanted.candidate), slot.is_busy))
+
+    async def _verify(self) -> None:
+        self._is_suspect = False
+        for slot in self._slots:
             try:
-                await self._swapper.verify()
-            except (BadWeightsError, SamplerError):
-                self._swapper.forget()
-                raise
-        if wanted is not None and wanted != self._swapper.serving:
-            await self._swapper.swap(wanted)
-            self.version, self._metrics.problem, self._bad_loads.in_a_row = wanted.number, "", 0
-            self._metrics.version.set(wanted.number)
-            self.ready.set()
+                await slot.verify()
+            except (BadWeightsError, SamplerError) as error:
+                slot.retire()
+                slot.fail_calls(str(error))
+                self._note_failure(error)
+                self._metrics.bad_loads.inc(isinstance(error, BadWeightsError))
+                self._warn(f"A sampler has lost its version: {str(error).rstrip('.')}")
+
+    def _note_failure(self, error: StreamRLError) -> None:
+        """Only a gateway that has nothing to serve gives up."""
+        self._move_traffic()
+        if self._serving is None:
+            self._metrics.problem = str(error)
+            if not isinstance(error, BadWeightsError | SamplerError | StoreError):
+                raise error
+            self._bad_loads.note(error)

@@ -45,7 +45,7 @@ class GatewayRoutes:
         self._feedback = FeedbackLog(recorder)
         self._metrics = metrics
         self._bodies = Bodies(_BYTES_UNDER_WAY)
-        self.app = ChatRoutes(self._visit, self._bodies).app
+        self.app = ChatRoutes(self._visit, self._bodies, traffic.versions).app
         self.app.add_routes([web.post("/v1/rewards", self._reward), web.get("/health", self._health)])
         self.app.middlewares.insert(0, self._measured)
 

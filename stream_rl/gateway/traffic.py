@@ -1,4 +1,4 @@
-"""Finds each call its conversation, and has its replies logged.
+"""Finds each call its conversation and its version, and has its replies logged.
 
 What a gateway remembers of a conversation only saves tokens, so it forgets freely. For the same reason every limit is
 one of a single call: any gateway would apply it alike.
@@ -12,15 +12,17 @@ from typing import NamedTuple
 from stream_rl.chat_api.answer import Answer
 from stream_rl.chat_api.calls import ApiError, Call, decoded, unsupported
 from stream_rl.chat_api.conversation import Conversation
+from stream_rl.chat_api.settings import CallSettings
 from stream_rl.config.schema import RolloutConfig
 from stream_rl.config.serving import ServeConfig
 from stream_rl.episodes import Sampling
+from stream_rl.gateway.assignment import Assignment
 from stream_rl.gateway.memories import Memories, Memory
 from stream_rl.gateway.metrics import GatewayMetrics
 from stream_rl.gateway.model import ServedModel
 from stream_rl.gateway.recorder import Recorder
 from stream_rl.gateway.reply_log import ReplyLog, room_for_a_reply
-from stream_rl.gateway.settings import CallSettings
+from stream_rl.gateway.slots import Lease
 from stream_rl.rollout.dialogue import TokenDialogue, TokenPolicy, Turn
 from stream_rl.rollout.transcript import Prompt
 from stream_rl.stream.live_events import MOST_STEPS, Replied
@@ -45,6 +47,7 @@ class _Arrival(NamedTuple):
     user: str
     room: int
     """What is reserved for it in the spool."""
+    trial: int | None
 
 
 class Traffic:
@@ -58,7 +61,7 @@ class Traffic:
         metrics: GatewayMetrics,
     ) -> None:
         self._serve = serve
-        self._temperature = rollout.temperature
+        self._usual = Sampling(rollout.temperature)
         context = rollout.max_prompt_length + rollout.max_response_length
         self._policy = replaced(policy, limits=policy.limits._replace(max_prompt_length=context))
         self._model = model
@@ -71,7 +74,7 @@ class Traffic:
 
     def answer(self, episode: str, call: Call, body: bytes) -> Answer:
         """`episode` is empty for a call that is an episode of its own."""
-        if self._metrics.problem:
+        if (held := self._model.held) is None:
             raise ApiError(503, "The model is being loaded. Try again.")
         if self._queued and self._queued + call.choices > (most := self._serve.max_queue):
             raise ApiError(
@@ -80,22 +83,35 @@ class Traffic:
         arrived, settings = self._now(), decoded(body, CallSettings)
         if settings.penalties and not call.may_be_logged:
             raise unsupported(settings.penalties[0], settings.penalties[0])
-        call = replaced(call, sampling=(sampling := settings.sampling(self._temperature)), seed=settings.seed)
+        pinned, sampling = held.pinned(settings.model), settings.sampling(self._usual)
         memory = self._logged(episode, len(body)) if call.may_be_logged else self._new(None)
+        # A call that is not logged cannot vote, so nothing is gained by trying the candidate on it.
+        assigned = pinned or (held.assign(episode, memory.assigned) if call.may_be_logged else Assignment(held.served))
+        lease = self._model.lease(assigned.version)
+        call = replaced(call, sampling=sampling, seed=settings.seed, generate=lease.generate)
         try:
             answer = memory.conversation.answer(call, body)
+        except BaseException:
+            lease.release()
+            raise
         finally:
             self._memories.recount(episode, memory)
-        answer.receipt = answer.receipt._replace(version=self._model.version)
+        if not pinned:
+            memory.assigned = assigned
+        answer.receipt = answer.receipt._replace(version=assigned.version)
         # A stream's headers go out before its reply exists, so they can promise only what the spool has room for.
         room = self._reserve(call, answer) if call.may_be_logged and call.stream else 0
         answer.headers["X-Logged"] = "true" if call.may_be_logged and (room or not call.stream) else "false"
         if settings.penalties:  # many applications always send one, and a refusal would shut them out
             answer.headers["X-Ignored"] = ", ".join(settings.penalties)
-        self._under_way[answer] = _Arrival(arrived, episode, sampling, settings.end_user, room)
+        self._under_way[answer] = _Arrival(arrived, episode, sampling, settings.end_user, room, assigned.trial)
         self._count(call.choices)
-        answer.task.add_done_callback(lambda _: self._done(answer, call, memory))
+        answer.task.add_done_callback(lambda _: self._done(answer, call, memory, lease))
         return answer
+
+    def versions(self) -> list[str]:
+        """The names by which a call may ask for one."""
+        return list(held.names) if (held := self._model.held) else []
 
     async def finish(self, seconds: float) -> None:
         """Once the clients have gone: wait until what their streams were sent is logged."""
@@ -123,18 +139,28 @@ class Traffic:
             assert turn.tokens is not None
             answer.receipt = answer.receipt._replace(version=turn.tokens.version)
             if log is not None:
-                id, (arrived, episode, sampling, user, room) = answer.receipt.id, self._under_way[answer]
+                id, (arrived, episode, sampling, user, room, trial) = answer.receipt.id, self._under_way[answer]
                 reply = Replied(
-                    episode or id, id, "", 0, turn.tokens, self._now() - arrived, sampling, choice, user=user
+                    episode or id,
+                    id,
+                    "",
+                    0,
+                    turn.tokens,
+                    self._now() - arrived,
+                    sampling,
+                    choice,
+                    user=user,
+                    trial=trial,
                 )
                 if not await log.write(reply, answer.prompt, is_reserved=room > 0):
                     answer.headers["X-Logged"] = "false"
                     self._metrics.unlogged.inc()
 
-        dialogue = _LiveDialogue(self._policy, Sampling(self._temperature), [secrets.randbits(64)])
+        dialogue = _LiveDialogue(self._policy, self._usual, [secrets.randbits(64)])
         return Memory(Conversation(dialogue, on_turn), log)
 
-    def _done(self, answer: Answer, call: Call, memory: Memory) -> None:
+    def _done(self, answer: Answer, call: Call, memory: Memory, lease: Lease) -> None:
+        lease.release()
         arrival = self._under_way.pop(answer)
         self._recorder.release(arrival.room)
         self._memories.recount(arrival.episode, memory)

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -32,6 +32,9 @@ class Reply(NamedTuple):
     version: int
     stopped: bool
     """False if it was cut off, at `max_tokens` or by `watch`."""
+
+
+Generate = Callable[[Request], Awaitable[Reply]]
 
 
 class Sampler(Protocol):

@@ -1,6 +1,7 @@
-"""From `rollout.engine` to a sampler."""
+"""From `rollout.engine` to samplers."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,9 @@ def _pick_sampler(rollout: RolloutConfig, device: str) -> str:
     return "vllm"
 
 
-def new_sampler(config: Config, folder: Path, tokenizer: Any) -> Sampler:
+def new_samplers(config: Config, folder: Path, tokenizer: Any, count: int) -> Sequence[Sampler]:
+    """Each holds a version of its own, and together they take the cores or the GPUs of one. Start them in order."""
     config = replace(config, model=for_this_machine(config.model))
     if _pick_sampler(config.rollout, config.model.device) == "vllm":
-        return VllmSampler(config, folder, tokenizer)
-    return TransformersSampler.from_config(config, folder, tokenizer)
+        return [VllmSampler(config, folder, tokenizer) for _ in range(count)]
+    return TransformersSampler.several(config, folder, tokenizer, count)

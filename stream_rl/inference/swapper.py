@@ -35,8 +35,11 @@ def cached_weights(config: Config) -> Iterator[Fetch]:
 
 
 class Swapper:
-    def __init__(self, sampler: Sampler, fetch: Fetch, on_transfer: Callable[[float], None]) -> None:
-        """`on_transfer` is told how many seconds it took to fetch, load and probe a version."""
+    def __init__(
+        self, sampler: Sampler, fetch: Fetch, on_transfer: Callable[[float], None], verb: str = "Serving"
+    ) -> None:
+        """`on_transfer` is told how many seconds it took to fetch, load and probe a version. `verb` is for the log."""
+        self._verb = verb
         self._sampler = sampler
         self._fetch = fetch
         self._on_transfer = on_transfer
@@ -55,7 +58,7 @@ class Swapper:
                 self._on_transfer(time.monotonic() - began)
             await self._sampler.resume(version.number)
             self.serving = version
-        logger.info("Serving version %d", version.number)
+        logger.info("%s version %d", self._verb, version.number)
 
     async def verify(self) -> None:
         """Raise unless the sampler still answers, and with the right weights."""

@@ -1,5 +1,6 @@
 """LoRA adapters through peft, and which of a model's weights a run trains and publishes."""
 
+import copy
 import math
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,12 @@ def trained_parameters(model: Any) -> dict[str, Tensor]:
     parameters = dict(model.named_parameters())
     adapters = {f"base_model.model.{n.replace('.default.', '.')}": p for n, p in parameters.items() if ".lora_" in n}
     return adapters or parameters
+
+
+def copy_for_another_version(model: Any) -> Any:
+    """The copy has trained parameters of its own, and shares the frozen ones."""
+    trained = {id(parameter) for parameter in trained_parameters(model).values()}
+    return copy.deepcopy(model, {id(one): one for one in model.parameters() if id(one) not in trained})
 
 
 def weights_file(lora: LoraConfig) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from stream_rl.config import Config
 from stream_rl.config.schema import RolloutConfig
 from stream_rl.episodes import LOGPROB, TOKEN, Sampling, TokenStep
-from stream_rl.inference.base import Reply, Request, Sampler
+from stream_rl.inference.base import Generate, Reply, Request, Sampler
 from stream_rl.model.hub import fetch_model
 from stream_rl.rollout.chat_format import ChatFormat, Message
 from stream_rl.rollout.transcript import Prompt, Transcript
@@ -76,6 +76,8 @@ class Wishes(NamedTuple):
     """It is given the text so far whenever that grows, and returns True to end the reply there."""
     sampling: Sampling | None = None
     seed: Sequence[int] | None = None
+    generate: Generate | None = None
+    """It stands in for the policy's sampler."""
 
 
 @dataclass(frozen=True)
@@ -88,13 +90,19 @@ class TokenPolicy:
 
     @classmethod
     def from_config(cls, config: Config, tokenizer: Any = None) -> "TokenPolicy":
-        from stream_rl.inference.samplers import new_sampler  # these two load torch
+        return cls.for_versions(config, 1, tokenizer)[0]
+
+    @classmethod
+    def for_versions(cls, config: Config, count: int, tokenizer: Any = None) -> list["TokenPolicy"]:
+        """Policies whose samplers each hold a version of their own."""
+        from stream_rl.inference.samplers import new_samplers  # these two load torch
         from stream_rl.model.loading import load_tokenizer
 
         folder = fetch_model(config.model.name)
         tokenizer = load_tokenizer(folder) if tokenizer is None else tokenizer
         chat = ChatFormat(tokenizer, disable_thinking=config.rollout.disable_thinking)
-        return cls(new_sampler(config, folder, tokenizer), chat, Limits.from_config(config.rollout))
+        limits = Limits.from_config(config.rollout)
+        return [cls(sampler, chat, limits) for sampler in new_samplers(config, folder, tokenizer, count)]
 
 
 class TokenDialogue:
@@ -110,8 +118,13 @@ class TokenDialogue:
         seed: Sequence[int],
         priority: int = 0,
         logged: Sequence[TokenStep] = (),
+        *,
+        samples_as_asked: bool = False,
     ) -> None:
         self.policy = policy
+        self.sampling = sampling
+        self.samples_as_asked = samples_as_asked
+        """Whether a program's calls may say how they are sampled."""
         self.transcript = Transcript(policy.chat)
         self.splits: dict[str, Split] = {}
         self._logged = logged
@@ -151,12 +164,12 @@ class TokenDialogue:
             request = self._request._replace(
                 prompt=prompt.tokens.tolist(),
                 max_tokens=allowed,
-                sampling=wishes.sampling or self._request.sampling,
+                sampling=wishes.sampling or self.sampling,
                 seed=wishes.seed or (*self._request.seed, number),
                 watch=watch,
             )
             began = asyncio.get_running_loop().time()
-            reply = await self.policy.sampler.generate(request)
+            reply = await (wishes.generate or self.policy.sampler.generate)(request)
             self.seconds_sampling += asyncio.get_running_loop().time() - began
 
         whole = chat.decode(reply.tokens[:-1] if reply.stopped else reply.tokens)

@@ -161,7 +161,9 @@ class Attempt:
         if group.is_imitated:
             return await retell(group.task, self._rollout.policy, group.due, stream), taken, 0.0
         task, seed = msgspec.json.decode(group.task), (group.seed, of.episode, of.retry)
-        dialogue = TokenDialogue(self._rollout.policy, group.sampling, seed, priority(group), logged)
+        dialogue = TokenDialogue(
+            self._rollout.policy, group.sampling, seed, priority(group), logged, samples_as_asked=group.samples_as_asked
+        )
         ending, _ = await self._rollout.runner.run(task, dialogue, stream, continuing=bool(logged))
         if taken < len(logged):
             raise CannotContinueError(f"it ended after {taken} of the {len(logged)} steps that the log holds")

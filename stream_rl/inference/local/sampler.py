@@ -21,9 +21,9 @@ from stream_rl.inference.local.drawing import draw
 from stream_rl.model.adapters import ADAPTER_FILE
 from stream_rl.model.language_model import LanguageModel
 from stream_rl.model.loading import WEIGHTS_FILE, end_token_ids, load_model
-from stream_rl.model.lora import add_adapters
+from stream_rl.model.lora import add_adapters, copy_for_another_version
 from stream_rl.model.published import load_published
-from stream_rl.runtime.concurrency import CallThread, cancel_all
+from stream_rl.runtime.concurrency import CallThread, cancel_all, in_thread
 from stream_rl.runtime.errors import describe
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,10 @@ class TransformersSampler:
     A request in flight keeps its cached prefix through a weight swap, and so keeps its old version label.
     """
 
-    def __init__(self, model: Any, end_ids: abc.Set[int], cache_tokens: int | None = None) -> None:
+    def __init__(
+        self, model: Any, end_ids: abc.Set[int], cache_tokens: int | None = None, shared: CallThread | None = None
+    ) -> None:
+        """Samplers that are given one `shared` thread take turns with their passes, and so use the cores of one."""
         tune_for_sampling(model)
         self._model = LanguageModel(model)
         self._end_ids = end_ids
@@ -56,15 +59,21 @@ class TransformersSampler:
             self._capacity = cache_tokens or self._default_capacity()
             self.max_length = min(self.max_length, self._capacity)
         self._decoder = self._new_decoder()
-        self._thread = CallThread()
+        self._thread = shared or CallThread()
+        self._load_with = in_thread if shared else self._thread.call  # the others' passes must not wait for a load
         self._generations: list[_Generation] = []
         self._version: int | None = None
         self._loop: asyncio.Task[None] | None = None
 
     @classmethod
-    def from_config(cls, config: Config, folder: Path, tokenizer: Any) -> "TransformersSampler":
+    def several(cls, config: Config, folder: Path, tokenizer: Any, count: int) -> list["TransformersSampler"]:
+        """They share the weights that LoRA freezes, and each has a prefix cache. Close them together."""
         model = add_adapters(load_model(folder, config.model.dtype), config.model.lora, config.run.seed)
-        return cls(model.to(config.model.device), end_token_ids(folder, tokenizer), config.rollout.cache_tokens)
+        model = model.to(config.model.device)
+        copies = [copy_for_another_version(model) for _ in range(count - 1)]
+        end_ids, shared = end_token_ids(folder, tokenizer), CallThread() if copies else None
+        first = cls(model, end_ids, config.rollout.cache_tokens, shared)
+        return [first, *(cls(copy, end_ids, first._capacity, shared) for copy in copies)]
 
     async def start(self) -> None:
         """The model is in this process."""
@@ -86,9 +95,9 @@ class TransformersSampler:
     async def load(self, folder: Path | None) -> None:
         if folder is not None:
             file = folder / (ADAPTER_FILE if (folder / ADAPTER_FILE).exists() else WEIGHTS_FILE)
-            await self._thread.call(load_published, file, self._model.model)
+            await self._load_with(load_published, file, self._model.model)
             self._decoder.weights_changed(list(self._generations))
-            await self._thread.call(return_freed_memory)
+            await self._load_with(return_freed_memory)
 
     async def score(self, tokens: abc.Sequence[int]) -> list[float]:
         try:

@@ -1,4 +1,7 @@
-"""What a gateway heeds of a call and a worker does not: how to sample, and who the user is."""
+"""What a gateway heeds of a call: which version, how to sample, and who the user is.
+
+A worker heeds only how to sample, and only in a validation that is to show what a gateway would answer.
+"""
 
 from typing import Annotated, Any
 
@@ -13,6 +16,7 @@ _GREEDY_BELOW = 1e-3
 
 
 class CallSettings(msgspec.Struct):
+    model: Any = None
     temperature: Annotated[float, Meta(ge=0, le=HIGHEST_TEMPERATURE)] | None = None
     """The limit is vLLM's and OpenAI's. It holds on any sampler, so that gateways answer alike."""
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
@@ -24,11 +28,14 @@ class CallSettings(msgspec.Struct):
     safety_identifier: Any = None
     metadata: Any = None
 
-    def sampling(self, usual_temperature: float) -> Sampling:
-        temperature = usual_temperature if self.temperature is None else self.temperature
+    def sampling(self, usual: Sampling) -> Sampling:
+        """`usual` is for what the call does not say."""
+        temperature = usual.temperature if self.temperature is None else self.temperature
         if temperature < _GREEDY_BELOW or self.top_p == 0:
             return Sampling(0.0)
-        return Sampling(temperature, self.top_p or 1.0, max(0, self.top_k or 0))
+        return Sampling(
+            temperature, self.top_p or usual.top_p, usual.top_k if self.top_k is None else max(0, self.top_k)
+        )
 
     @property
     def penalties(self) -> list[str]:

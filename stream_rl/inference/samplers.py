@@ -35,5 +35,5 @@ def new_samplers(config: Config, folder: Path, tokenizer: Any, count: int) -> Se
     """Each holds a version of its own, and together they take the cores or the GPUs of one. Start them in order."""
     config = replace(config, model=for_this_machine(config.model))
     if _pick_sampler(config.rollout, config.model.device) == "vllm":
-        return [VllmSampler(config, folder, tokenizer) for _ in range(count)]
+        return VllmSampler.several(config, folder, tokenizer, count)
     return TransformersSampler.several(config, folder, tokenizer, count)

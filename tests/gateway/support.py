@@ -46,7 +46,7 @@ class Link:
 
 class Served(Cluster):
     @contextlib.asynccontextmanager
-    async def gateway(self, log=None, key="none"):
+    async def gateway(self, log=None, key="none", timeout=120):
         """Gives a client."""
         config = replace(self.config, serve=replace(self.config.serve, port=free_port()))
         url = f"http://127.0.0.1:{config.serve.port}/v1"
@@ -60,7 +60,7 @@ class Served(Cluster):
             running(run_gateway(config, log or self.log)) as (task,),
             openai.AsyncOpenAI(base_url=url, api_key=key, max_retries=0) as client,
         ):
-            await until(is_up)
+            await until(is_up, timeout)
             yield client
             assert not task.done(), task.exception()
 
@@ -106,7 +106,7 @@ def ask(client, messages="Hello", episode=None, headers=(), **options):
     messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
     headers = dict(headers) | ({"X-Episode-Id": episode} if episode else {})
     return client.chat.completions.with_raw_response.create(
-        model="any", messages=messages, extra_headers=headers, **options
+        messages=messages, extra_headers=headers, **{"model": "any"} | options
     )
 
 

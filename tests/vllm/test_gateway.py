@@ -3,7 +3,10 @@
 import asyncio
 from pathlib import Path
 
+import pytest
+
 from tests.gateway.support import LIVE_ONLY, Served, reward, say
+from tests.gateway.versions import Versions, answered_by, until_held
 from tests.support.commands import metrics
 
 
@@ -20,3 +23,24 @@ async def test_calls_go_on_through_swaps_and_are_trained_on(make_config, attache
         await asyncio.gather(*map(user, range(4)))
     assert (await run.audit()).breaches == []
     assert metrics(Path(run.config.run.dir), "train")[0]["logprob_gap"] < 1e-4
+
+
+@pytest.mark.parametrize("has_adapters", [True, False], ids=["two adapters", "two servers"])
+async def test_two_versions_answer_side_by_side_and_calls_go_on_while_a_third_is_loaded(
+    make_config, attached, has_adapters
+):
+    async def call_the_served_one():
+        while await answered_by(client, prompt) != "v3":
+            pass
+
+    own = ["rollout.engine=vllm", "rollout.max_prompt_length=200"]
+    run = await Versions(make_config(*[*attached, "model.lora.rank=4"] if has_adapters else own)).open()
+    prompt, names = "It fills several blocks of the cache. " * 3, ["v1", "v2"] * 2
+    async with run.gateway(timeout=500) as client:
+        await run.promote(1), await run.try_out(2)
+        await until_held(client, 1, 2)
+        assert [await answered_by(client, prompt, model=name) for name in names] == names
+        assert await asyncio.gather(*(answered_by(client, prompt, model=name) for name in names)) == names
+        await run.end_canary(2, "promoted")
+        await asyncio.gather(call_the_served_one(), run.promote(3))
+    await run.assert_each_reply_is_its_versions()

@@ -1,10 +1,12 @@
-"""A vLLM server that a worker starts for itself, on loopback."""
+"""A vLLM server that a worker or a gateway starts for itself, on loopback."""
 
 import importlib.util
 import os
 import re
 import sys
 from pathlib import Path
+
+import torch
 
 from stream_rl.config import Config
 from stream_rl.inference.vllm.settings import max_lora_rank
@@ -18,6 +20,7 @@ _ENTRY = "vllm.entrypoints.launchers.api_server.entry"
 """`vllm serve` runs the same server, but fails in a build that is installed under another name."""
 _GPU_MEMORY = 0.9
 """A reload needs room beside the KV cache, and later versions of vLLM would fill the GPU."""
+_CPU_CACHE_GIB = 2
 _MOST_ADAPTERS = 8
 """How many versions one pass may serve. Each takes GPU memory, and requests for a further one wait."""
 
@@ -28,7 +31,10 @@ def vllm_python() -> str | None:
 
 
 class VllmServer:
-    def __init__(self, config: Config, model: Path, dtype: str, max_length: int, *, on_gpu: bool) -> None:
+    def __init__(
+        self, config: Config, model: Path, dtype: str, max_length: int, *, on_gpu: bool, servers: int = 1
+    ) -> None:
+        """So many `servers` divide the memory and the threads of one."""
         if (python := vllm_python()) is None:
             raise InputError(
                 "rollout.engine is vllm, and vLLM is not installed. Install stream-rl[vllm], "
@@ -48,7 +54,7 @@ class VllmServer:
             "logprobs-mode": "processed_logprobs",
             "scheduling-policy": "priority",
             "tensor-parallel-size": rollout.tensor_parallel,
-            "gpu-memory-utilization": rollout.gpu_memory or (on_gpu and _GPU_MEMORY),
+            "gpu-memory-utilization": (rollout.gpu_memory or on_gpu * _GPU_MEMORY) / servers,
             "worker-extension-cls": None if on_gpu else EXTENSION,
             "max-lora-rank": lora.rank and max_lora_rank(lora),
             "max-loras": lora.rank and min(max(2, rollout.max_staleness + 1), _MOST_ADAPTERS),
@@ -65,7 +71,7 @@ class VllmServer:
         defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE}
         if not on_gpu:
             defaults |= {
-                "VLLM_CPU_KVCACHE_SPACE": "2",
+                "VLLM_CPU_KVCACHE_SPACE": str(max(1, _CPU_CACHE_GIB // servers)),
                 "VLLM_CPU_OMP_THREADS_BIND": "nobind",
                 "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # else it starts a third process, only to bind those threads
             }
@@ -75,6 +81,9 @@ class VllmServer:
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(lora.rank > 0)),
             "PYTHONPATH": os.pathsep.join(search),
         }
+        if servers > 1 and not on_gpu:
+            threads = str(max(1, torch.get_num_threads() // servers))
+            self._env |= {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
 
     async def launch(self) -> None:
         await self.stop()

@@ -52,7 +52,7 @@ class ServedModel:
         self._announced: Held | None = None
         self._is_suspect = False
         self._changed = asyncio.Event()
-        self._warn = Reminder(logger, "%s.")
+        self._warn, self._warn_of_call = Reminder(logger, "%s."), Reminder(logger, "A call failed. %s.")
         self.ready = asyncio.Event()
 
     @property
@@ -78,7 +78,7 @@ class ServedModel:
 
     def suspect(self, error: BaseException) -> None:
         """A call has failed, so the samplers are probed."""
-        self._warn(f"A call failed. {str(error).rstrip('.')}")
+        self._warn_of_call(str(error).rstrip("."))
         self._is_suspect = True
         self._changed.set()
 
@@ -168,7 +168,8 @@ class ServedModel:
             raise LoadRefusedError("the server in rollout.base_url holds one version, so it takes no candidate")
         if not (able := [slot for slot in free if version.files or slot.files is None]):
             raise LoadRefusedError("only a gateway that starts afresh can go back to the weights of model.name")
-        return min(able, key=lambda slot: (slot is self._slot_with(self._wanted.candidate), slot.is_busy))
+        candidates = self._slot_with(self._wanted.candidate)
+        return min(able, key=lambda slot: (slot is candidates, slot.has_failed, slot.is_busy))
 
     async def _verify(self) -> None:
         self._is_suspect = False
@@ -176,8 +177,6 @@ class ServedModel:
             try:
                 await slot.verify()
             except (BadWeightsError, SamplerError) as error:
-                slot.retire()
-                slot.fail_calls(str(error))
                 self._note_failure(error)
                 self._metrics.bad_loads.inc(isinstance(error, BadWeightsError))
                 self._warn(f"A sampler has lost its version: {str(error).rstrip('.')}")

@@ -12,6 +12,7 @@ from stream_rl.inference.base import Reply, Request, Sampler, SamplerError
 from stream_rl.inference.swapper import Fetch, Swapper
 from stream_rl.runtime.concurrency import run_beside
 from stream_rl.stream.ledger_events import Version, WeightFiles
+from stream_rl.weights.store import BadWeightsError
 
 LONGEST_DRAIN = 300.0
 """For how many seconds after a slot's last call arrived its calls may keep the next version out."""
@@ -26,6 +27,8 @@ class Slot:
         self._last_arrival = 0.0
         self._idle = asyncio.Event()
         self.loading: Version | None = None
+        self.has_failed = False
+        """Whether its last load or probe did."""
         self.files: WeightFiles | None = None
         """The last that its sampler was given. While there are none, it still has the weights of `model.name`."""
 
@@ -39,14 +42,22 @@ class Slot:
         return bool(self._leases)
 
     async def load(self, version: Version) -> None:
-        self.loading = version
+        self.loading, self.has_failed = version, True
         try:
             await self._swapper.swap(version)
+            self.has_failed = False
         finally:
             self.loading = None
 
     async def verify(self) -> None:
-        await self._swapper.verify()
+        """A sampler that fails its probe loses its version, and its calls fail."""
+        try:
+            await self._swapper.verify()
+        except (BadWeightsError, SamplerError) as error:
+            self.has_failed = True
+            self.retire()
+            self._fail_calls(str(error))
+            raise
 
     def retire(self) -> None:
         """It holds no version from now on, and the calls that are under way go on."""
@@ -59,11 +70,7 @@ class Slot:
                 while self._leases:
                     self._idle.clear()
                     await self._idle.wait()
-        self.fail_calls(f"the call took over {LONGEST_DRAIN:g} s, and its version had to make room for another")
-
-    def fail_calls(self, why: str) -> None:
-        while self._leases:
-            self._leases.pop().revoke(why)
+        self._fail_calls(f"the call took over {LONGEST_DRAIN:g} s, and its version had to make room for another")
 
     def lease(self, version: Version) -> "Lease":
         self._last_arrival = asyncio.get_running_loop().time()
@@ -74,6 +81,10 @@ class Slot:
         self._leases.discard(lease)
         if not self._leases:
             self._idle.set()
+
+    def _fail_calls(self, why: str) -> None:
+        while self._leases:
+            self._leases.pop().revoke(why)
 
     async def _fetch_to_load(self, files: WeightFiles) -> Path:
         folder = await self._fetch(files)

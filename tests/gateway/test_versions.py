@@ -1,6 +1,7 @@
 """A gateway with two versions: loading beside the calls, the canary's share, and pinning."""
 
 import asyncio
+import functools
 import threading
 
 import anthropic
@@ -121,7 +122,9 @@ async def test_a_version_that_fails_its_probe_leaves_the_served_one_in_service(o
 
 
 async def test_broken_samplers_are_loaded_again_and_none_goes_back_to_no_files(opened, sampler, monkeypatch, warnings):
-    monkeypatch.setattr("stream_rl.gateway.model.Reminder", lambda logger, form: logger.warning)
+    monkeypatch.setattr(
+        "stream_rl.gateway.model.Reminder", lambda logger, form: functools.partial(logger.warning, form)
+    )
 
     async def fail(*_):
         raise SamplerError("it broke")
@@ -198,10 +201,12 @@ async def test_a_call_may_pin_a_version_and_gets_that_ones_own_logprobs_for_a_ca
         assert await asyncio.gather(*(answered_by(client, model=name) for name in names)) == names
         assert await answered_by(client, model="v2", store=False) == "v2"
         assert await answered_by(client, model="v2-large", store=False) == "v1"
-        with pytest.raises(openai.NotFoundError, match="holds v1 and v2, and not v0.*model_not_found"):
+        with pytest.raises(openai.NotFoundError, match="holds v1 and v2, and not v0") as refused:
             await say(client, model="v0", stream=True)
-        with pytest.raises(anthropic.NotFoundError, match="not_found_error.*holds v1 and v2"):
+        assert refused.value.code == "model_not_found"
+        with pytest.raises(anthropic.NotFoundError, match="holds v1 and v2") as refused:
             await other.messages.create(model="v" + "9" * 5000, max_tokens=5, messages=HI)
+        assert refused.value.body["error"]["type"] == "not_found_error"
     assert {reply.trial for reply in await run.replies()} == {None}
     await run.assert_each_reply_is_its_versions()
 

@@ -85,7 +85,7 @@ class ServedModel:
     @property
     def _served(self) -> Version | None:
         """Calls that a lone slot holds during a load get the version that it loads."""
-        return self._serving and (self._serving.version or self._serving.loading)
+        return None if self._serving is None else self._serving.version or self._serving.loading
 
     def _slot_with(self, version: Version | None) -> Slot | None:
         return next((slot for slot in self._slots if version is not None and slot.version == version), None)

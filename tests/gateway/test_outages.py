@@ -104,8 +104,10 @@ async def test_a_stop_keeps_what_a_stream_was_sent_and_the_next_gateway_logs_it_
                 pass
         assert await run.replies() == []
         monkeypatch.setattr(TransformersSampler, "start", lambda self: asyncio.Future())
+        (abandoned,) = RunFolder(run.config).spool.rglob("*.sqlite")
         async with running(loop.run_gateway(run.config, run.log)):
             await until_logged(run, 1)
+            await until(lambda: not abandoned.exists(), 30)  # a stop just now would leave it, empty, to the next
     assert [reply.reply for reply in await run.replies()] == [chunk.id]
     assert not list(RunFolder(run.config).spool.rglob("*.sqlite"))
 

@@ -11,11 +11,13 @@ import msgspec
 
 from stream_rl.broker.log import Log, Record, read_all
 from stream_rl.config.serving import ServeConfig
+from stream_rl.inspection.canary_audit import faulty_votes
 from stream_rl.inspection.example_audit import faulty_examples, taken_twice
 from stream_rl.inspection.gate_audit import GateCheck
 from stream_rl.inspection.live_outcomes import RESULTS, SHOWN, LiveOutcomes, Standing
 from stream_rl.inspection.traffic_history import TrafficHistory
-from stream_rl.stream.ledger_events import LedgerEvent, RunSnapshot, RunState
+from stream_rl.stream.events import read_events
+from stream_rl.stream.ledger_events import LEDGER, LedgerEvent, RunSnapshot, RunState
 from stream_rl.stream.live_events import Stamp
 from stream_rl.stream.topics import Topics
 from stream_rl.stream.upgrade import has_topic
@@ -121,10 +123,20 @@ class LiveAuditor:
         ):
             self._breaches += [f"{count} {fault}"] * bool(count)
         self._breaches += faulty_examples(outcomes, oldest_reply, oldest)
-        self._gate.check_replies(outcomes.replies_by_version)
+        self._breaches += faulty_votes(outcomes, oldest_reply, oldest)
+        await self._check_versions(log, topics)
         rewards = {"rewards": held.total(), "rewards_late": held["too_late"], "rewards_unmatched": held["unmatched"]}
         live = LiveAudit(episodes.total(), trained_twice=len(twice) + silences, **episodes, **rewards)
         return live, FeedbackAudit(counts.total(), **counts)
+
+    async def _check_versions(self, log: Log, topics: Topics) -> None:
+        """Any version may have been promoted since the ledger was read, so it is read again before one is blamed."""
+        by_version = Counter(reply.version for reply in self._outcomes.recount.replies.values())
+        if self._gate.forbidden_replies(by_version):
+            async for _, event in read_events(log, topics.weights, LEDGER, skip_deleted=True):
+                self._gate.allow(event)
+        if count := self._gate.forbidden_replies(by_version):
+            self._breaches.append(f"{count} replies came from versions that were not promoted, and no candidates")
 
     def _count_missing_feedback(self, oldest: int, numbered: int) -> Counter[str]:
         """Mark the feedback that is lost, and count that which was deleted before it had an outcome.

@@ -4,7 +4,6 @@ An episode has one outcome, which is the best result that an update gave it. One
 its feedback. `audit` counts these, and `inspect` shows them.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -64,7 +63,6 @@ class LiveOutcomes:
         self.recount = Recount(history.window_at)
         self.sent: dict[int, Sent] = {}
         self.lost: set[int] = set()
-        self.replies_by_version = Counter[int]()
         self.takes_of_deleted: list[Take] = []
         self._takes_all_silence = not isinstance(unrated, str)
         self._by_target: dict[str, list[Sent]] = {}
@@ -90,11 +88,9 @@ class LiveOutcomes:
         for record, one in LIVE.decode_all(topic, records):
             if isinstance(one, Replied):
                 began = (ended := event_time(record)) - one.seconds
-                reply = Reply(
-                    record.offset, one.episode, one.reply, one.choice, one.chain, one.index, began, ended, one.user
-                )
+                place = record.offset, one.episode, one.reply, one.choice, one.chain, one.index
+                reply = Reply(*place, began, ended, one.user, one.step.version, one.trial)
                 if self.recount.add(reply):
-                    self.replies_by_version[one.step.version] += 1
                     added.append(reply)
         return added
 
@@ -126,6 +122,11 @@ class LiveOutcomes:
             return decision
         return "lost" if offset in self.lost else "waiting" if self._is_matched(sent) else "unmatched"
 
+    def feedback_that_may_name(self, id: str) -> dict[int, Sent]:
+        """All that has this episode id or one of its replies' ids for a target, by its offset."""
+        names = {id, *(reply.id for reply in self.recount.by_episode_id[id])}
+        return {sent.record.offset: sent for name in names for sent in self._by_target.get(name, ())}
+
     def standings(self, ids: Iterable[str]) -> Iterator[Standing]:
         """Of all episodes with these ids."""
         recount = self.recount
@@ -133,11 +134,10 @@ class LiveOutcomes:
             found = {episode: Standing(episode) for episode in recount.episodes(id)}
             for reply, take in self._takes.get(id, ()):
                 found[recount.episode_of(reply)].takes.append(take)
-            for name in {id, *(reply.id for reply in recount.by_episode_id[id])}:
-                for sent in self._by_target.get(name, ()):
-                    for target in sent.targets:
-                        if (named := recount.named(target, sent.time)) and named.episode in found:
-                            found[named.episode].feedback[sent.record.offset] = self.state_of(sent)
+            for offset, sent in self.feedback_that_may_name(id).items():
+                for target in sent.targets:
+                    if (named := recount.named(target, sent.time)) and named.episode in found:
+                        found[named.episode].feedback[offset] = self.state_of(sent)
             for standing in found.values():
                 if is_closed := self.history.closed_until and standing.last_offset < self.history.closed_until:
                     self._settle_closed_feedback(standing)

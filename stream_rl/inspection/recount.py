@@ -29,6 +29,8 @@ class Reply(msgspec.Struct, frozen=True, gc=False):
     began: float
     ended: float
     user: str
+    version: int
+    trial: int | None
 
 
 class LiveEpisode(msgspec.Struct, eq=False, gc=False):

@@ -6,6 +6,7 @@ from operator import itemgetter
 
 import msgspec
 
+from stream_rl.stream.canary import Vote
 from stream_rl.stream.examples import LivePointer, Result
 from stream_rl.stream.ledger_events import LedgerEvent, RunOpened, RunSnapshot, Skipped, Updated
 from stream_rl.stream.traffic_state import TrafficProgress, TrafficState, results_in
@@ -31,6 +32,8 @@ class TrafficHistory:
         self.feedback_until, self.waiting = before.feedback_until, before.waiting
         self.silence_from, self.closed_until = before.silence_from, before.closed_until
         self.takes: list[Take] = []
+        self.votes: dict[int, list[Vote]] = {}
+        """Those of each update that has any."""
         self.decided: dict[int, str] = {}
         """For each piece of feedback, its example's result or the reason that it was passed over for."""
         self.decided_twice: set[int] = set()
@@ -55,6 +58,7 @@ class TrafficHistory:
         decided: list[tuple[int, str]] = [(at, why) for why, offsets in progress.passed.items() for at in offsets]
         if isinstance(event, Updated):
             decided += results_in(event.examples)[1].items()
+            self.votes |= {event.version.number: progress.votes} if progress.votes else {}
             self.takes += (
                 Take(event.version.number, pointer, outcome.result, progress)
                 for outcome in event.examples

@@ -185,7 +185,7 @@ def serving() -> list[Any]:
         figure("Median latency", "From a chat request to its last byte.", latency(0.5), "s"),
         figure("Rated", "Of all live episodes so far.", f"{rated} / {served}", SHARE),
         figure("Held-out pass@1", "The last validation's score.", "stream_rl_validation_pass_ratio", SHARE),
-        figure("Rollbacks", "By the gate or by hand.", "stream_rl_rollbacks_total"),
+        figure("Rollbacks", "By the gate, the canary or by hand.", "stream_rl_rollbacks_total"),
         curves(
             "Requests a second",
             "By route and status.",
@@ -195,12 +195,35 @@ def serving() -> list[Any]:
         curves("Queue", "Past `serve.max_queue`, calls get a 429.", {"{{instance}}": "stream_rl_queued_replies"}),
         curves(
             "Versions",
-            "Gateways follow the promoted version, which follows the learner while its versions pass the gate.",
+            "Gateways follow the promoted version, which follows the learner while its versions pass their checks.",
             {
                 "learner": "stream_rl_learner_version",
                 "promoted": "stream_rl_promoted_version",
                 "gateway {{instance}}": "stream_rl_served_version",
+                "candidate of {{instance}}": "stream_rl_candidate_version >= 0",
             },
+        ),
+        curves(
+            "Verdicts",
+            "The version of the last verdict. `stream-rl status` gives its reason.",
+            {"{{result}} by {{by}}": "stream_rl_verdict_version", "candidate": "stream_rl_canary_version"},
+        ),
+        curves(
+            "The canary's feedback",
+            "Each version's, with its interval. A difference of 10% is as much as ten points of success.",
+            {"{{of}} {{bound}}": 'stream_rl_canary_feedback{of!="difference"}'},
+            SHARE,
+        ),
+        curves(
+            "The candidate less the served version",
+            "It is withdrawn once `high` is below 0. To be promoted, `low` must be above minus `serve.max_drop`.",
+            {"{{bound}}": 'stream_rl_canary_feedback{of="difference"}'},
+            SHARE,
+        ),
+        curves(
+            "The canary's rated episodes",
+            "How many it has, and how many more a verdict is likely to take.",
+            {"rated": "stream_rl_canary_rated_episodes", "needed": "stream_rl_canary_needed_episodes"},
         ),
         curves(
             "Live episodes",

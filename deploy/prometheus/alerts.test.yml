@@ -176,6 +176,28 @@ tests:
             exp_annotations: {summary: "The gateway a lacks a version that was promoted 5 minutes ago."}
       - {alertname: GatewayBehind, eval_time: 21m}
 
+  - name: a person promotes an earlier version, and the gateway follows
+    interval: 1m
+    input_series:
+      - {series: 'stream_rl_promoted_version', values: 10+0x9 4+0x30}
+      - {series: 'stream_rl_served_version{instance="a"}', values: 10+0x10 4+0x29}
+    alert_rule_test:
+      - {alertname: GatewayBehind, eval_time: 12m}
+
+  - name: no version is promoted for a day, and then one is
+    interval: 4m
+    input_series:
+      - {series: 'stream_rl_learner_version', values: 0+1x400}
+      - {series: 'stream_rl_promoted_version', values: 0+0x374 370+0x25}
+    alert_rule_test:
+      - {alertname: NothingPromoted, eval_time: 23h}
+      - alertname: NothingPromoted
+        eval_time: 24h30m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "The learner has made 20 versions or more in the last day, and none was promoted."}
+      - {alertname: NothingPromoted, eval_time: 25h10m}
+
   - name: rewards stop coming, and come again
     interval: 1m
     input_series:

@@ -84,10 +84,19 @@ groups:
           summary: The spool of the gateway {{ $labels.instance }} is over half full, or will be full within an hour.
 
       - alert: GatewayBehind
-        expr: stream_rl_served_version < on () group_left max(stream_rl_promoted_version offset 5m)
+        # The promoted version falls when a person promotes an earlier one.
+        expr: stream_rl_served_version < on () group_left max(min_over_time(stream_rl_promoted_version[5m]))
         labels: {severity: warning}
         annotations:
           summary: The gateway {{ $labels.instance }} lacks a version that was promoted 5 minutes ago.
+
+      - alert: NothingPromoted
+        expr: >-
+          max(stream_rl_promoted_version) == max(stream_rl_promoted_version offset 1d)
+          and max(stream_rl_learner_version) - max(stream_rl_learner_version offset 1d) >= 20
+        labels: {severity: warning}
+        annotations:
+          summary: The learner has made 20 versions or more in the last day, and none was promoted.
 
       - alert: NothingRated
         # An episode counts as rated only once it has ended, which may take longer than an hour.

@@ -277,7 +277,7 @@ def export(
     run_path: RunPath,
     overrides: Overrides = None,
     output: Annotated[Path | None, typer.Option(help="A new folder. The default is RUN/export/<version>.")] = None,
-    version: Annotated[str | None, typer.Option(metavar="N|best", help="Which one. The default is the newest.")] = None,
+    version: Annotated[str | None, typer.Option(metavar="N|best|promoted", help="By default the newest.")] = None,
     json: Json = False,
 ) -> None:
     """Write a checkpoint as a plain model, with its adapter merged in."""

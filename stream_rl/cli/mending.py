@@ -1,4 +1,4 @@
-"""The commands that put something right in a run: `retry` and `rollback`."""
+"""The commands that put something right in a run: `retry`, `rollback` and `promote`."""
 
 from typing import Annotated
 
@@ -9,7 +9,7 @@ from stream_rl.cli.arguments import Json, Overrides, RunPath
 from stream_rl.cli.running import command, print_json, run, with_log
 from stream_rl.config import load_config
 from stream_rl.inspection.failed_tasks import Retried, retry_failed
-from stream_rl.launcher.rollback import roll_back
+from stream_rl.launcher import requests
 from stream_rl.stream.connection import visit_run
 from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.topics import Topics
@@ -41,15 +41,31 @@ def retry(run_path: RunPath, overrides: Overrides = None, json: Json = False) ->
 @app.command()
 def rollback(
     run_path: RunPath,
-    to: Annotated[str, typer.Option(metavar="N|best", help="A version that has a checkpoint, 0, or best.")],
+    to: Annotated[str, typer.Option(metavar="N|best|promoted", help="A version that has a checkpoint, or 0.")],
     overrides: Overrides = None,
     json: Json = False,
 ) -> None:
     """Publish an earlier version's weights as the next version, whether the run is stopped or running."""
     with command():
-        event = run(roll_back(load_config(run_path, overrides or ()), to))
+        event = run(requests.roll_back(load_config(run_path, overrides or ()), to))
     target, version = event.to, event.version.number
     if json:
         print_json({"to": target, "version": version})
     else:
         print(f"Version {version} has the weights of version {target}.")
+
+
+@app.command()
+def promote(
+    run_path: RunPath,
+    version: Annotated[str, typer.Option(metavar="N", help="The newest, the candidate, or one with a checkpoint.")],
+    overrides: Overrides = None,
+    json: Json = False,
+) -> None:
+    """Have the gateways serve a version, unchecked, whether the run is stopped or running."""
+    with command():
+        verdict = run(requests.promote(load_config(run_path, overrides or ()), version))
+    if json:
+        print_json({"version": verdict.version})
+    else:
+        print(f"Version {verdict.version} is promoted. Gateways serve it once they have loaded it.")

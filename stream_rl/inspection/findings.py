@@ -15,8 +15,10 @@ from stream_rl.inspection.episodes import Conversation, EpisodeReader, FoundEpis
 from stream_rl.inspection.feedback_counts import Tail, read_tail
 from stream_rl.inspection.serving import Serving, read_serving
 from stream_rl.inspection.turns import TurnReader
+from stream_rl.stream.events import read_events
 from stream_rl.stream.examples import NOUNS
 from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.ledger_events import LEDGER, Verdict
 from stream_rl.stream.rows import metrics_row
 from stream_rl.stream.topics import Topics
 
@@ -71,8 +73,12 @@ async def from_log(log: Log, topics: Topics, reader: TurnReader, saved_rows: Seq
     problems = Counter((f"failed {NOUNS[outcome.source]}", outcome.reason) for outcome in failed)
     problems.update(("dead letter", letter.reason) for letter in await read_dead_letters(log, topics))
     rows = [*saved_rows, *map(metrics_row, ledger.updates.values()), *map(metrics_row, ledger.validations.values())]
+    if ledger.last_verdict:
+        events = read_events(log, topics.weights, LEDGER, skip_deleted=True)
+        rows += [metrics_row(event) async for _, event in events if isinstance(event, Verdict)]
+    distinct = {(row["update"], row["kind"], row.get("by", "gate"), row.get("request", "")): row for row in rows}
     return Findings(
-        [row for _, row in sorted({(row["update"], row["kind"]): row for row in rows}.items())],
+        sorted(distinct.values(), key=lambda row: (row["update"], row["kind"])),
         f"The run ended because {ledger.ended.reason}." if ledger.ended else "The run has not ended.",
         _pairs([readable(found) for found in validations.values()]),
         {f"{kind} ({counts[kind]:,} in all)": readable(latest[kind].in_order()) for kind in sorted(latest)},

@@ -12,13 +12,17 @@ from stream_rl.inspection import charts
 from stream_rl.inspection.charts import Chart, Line, chart
 from stream_rl.inspection.feedback_advice import feedback_status
 from stream_rl.inspection.findings import Findings
+from stream_rl.inspection.promotion import canary_status, in_points, verdict_in_words
 from stream_rl.inspection.serving import Serving
 from stream_rl.inspection.status import idle_share
 from stream_rl.runtime.escaping import printable
+from stream_rl.stream.canary import FEWEST_VOTES
+from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.traffic_state import FEEDBACK_OUTCOMES
 
 Row = dict[str, Any]
 _MAX_TURN_LENGTH = 6000
+_MOST_VERDICTS = 200
 
 
 class Tile(NamedTuple):
@@ -28,7 +32,10 @@ class Tile(NamedTuple):
 
 
 def render(config: Config, findings: Findings) -> str:
-    updates, scores = ([row for row in findings.rows if row["kind"] == kind] for kind in ("train", "val"))
+    updates, scores, verdicts = (
+        [row for row in findings.rows if row["kind"] == kind] for kind in ("train", "val", "verdict")
+    )
+    ledger = findings.feedback[0] if findings.feedback else None
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -43,8 +50,12 @@ def render(config: Config, findings: Findings) -> str:
         findings=findings,
         feedback=findings.feedback and feedback_status(config.serve, *findings.feedback),
         outcome_of=FEEDBACK_OUTCOMES,
-        tiles=[*_tiles(updates, scores), *_serving_tiles(findings.serving)],
-        charts=[chart for chart in _charts(updates, scores) if chart],
+        tiles=[*_tiles(updates, scores), *_serving_tiles(findings.serving, ledger)],
+        canary=ledger and canary_status(ledger),
+        canary_tiles=list(_canary_tiles(ledger)),
+        verdicts=[_verdict_cells(row) for row in reversed(verdicts[-_MOST_VERDICTS:])],
+        verdict_count=len(verdicts),
+        charts=[chart for chart in _charts(updates, scores, verdicts) if chart],
         width=charts.WIDTH,
         height=charts.HEIGHT,
     )
@@ -71,20 +82,38 @@ def _tiles(updates: list[Row], scores: list[Row]) -> Iterator[Tile]:
         )
 
 
-def _serving_tiles(serving: Serving | None) -> Iterator[Tile]:
+def _serving_tiles(serving: Serving | None, ledger: Ledger | None) -> Iterator[Tile]:
     if serving is not None and serving.requests:
-        yield Tile("Served version", f"{serving.version}", f"rollbacks: {serving.rollbacks:,}")
+        # The last reply may have been a candidate's.
+        version = ledger.gate.promoted.number if ledger and ledger.gate else serving.version
+        yield Tile("Served version", f"{version}", f"rollbacks: {serving.rollbacks:,}")
         yield Tile("Requests a second", f"{serving.requests_a_second or 0:.3g}", f"over the last {serving.requests:,}")
         yield Tile("Median latency", f"{serving.latency_median:.2f} s", f"99th percentile {serving.latency_p99:.2f} s")
     if serving is not None and serving.episodes:
         yield Tile("Rated", f"{serving.rated_share:.0%}", f"of {serving.episodes:,} live episodes")
 
 
+def _canary_tiles(ledger: Ledger | None) -> Iterator[Tile]:
+    if ledger and (canary := ledger.canary) and canary.tally.count >= FEWEST_VOTES:
+        labels = "The candidate's feedback", "The served version's", "Difference"
+        for label, (value, low, high) in zip(labels, (*canary.sides, canary.difference), strict=True):
+            yield Tile(label, f"{100 * value:+.0f} points", f"{100 * low:+.0f} to {100 * high:+.0f}")
+
+
+def _is_measured(verdict: Row) -> bool:
+    return "candidate" in verdict and verdict["episodes"] >= FEWEST_VOTES
+
+
+def _verdict_cells(row: Row) -> list[str]:
+    sides = [in_points(**row[side]) if _is_measured(row) else "" for side in ("candidate", "served")]
+    return [verdict_in_words(row), *sides]
+
+
 def _change(rows: list[Row], name: str, form: str) -> str:
     return " → ".join(format(row[name], form) for row in rows[:1] + rows[1:][-1:])
 
 
-def _charts(updates: list[Row], scores: list[Row]) -> Iterator[Chart | None]:
+def _charts(updates: list[Row], scores: list[Row], verdicts: list[Row]) -> Iterator[Chart | None]:
     def line(name: str, figure: str | Callable[[Row], float | None], rows: list[Row] = updates) -> Line:
         values = ((row["update"], row.get(figure) if isinstance(figure, str) else figure(row)) for row in rows)
         return Line(name, [(update, value) for update, value in values if value is not None])
@@ -112,6 +141,8 @@ def _charts(updates: list[Row], scores: list[Row]) -> Iterator[Chart | None]:
 
         return source, "one source", [line("reward", figure("reward")), line("pass@1", figure("pass_at_1"), scores)]
 
+    canaries = [row for row in verdicts if _is_measured(row)]
+    interval = [line(name, figure, canaries) for name, figure in (("difference", "score"), ("low",) * 2, ("high",) * 2)]
     last = max((row["update"] for row in updates + scores), default=0)
     for title, note, lines in (
         ("Reward", "the mean, by update", [line("training", "reward"), line("held-out", "reward", scores)]),
@@ -123,6 +154,7 @@ def _charts(updates: list[Row], scores: list[Row]) -> Iterator[Chart | None]:
         ("Sampler/learner gap", "nats a token", [line("", "logprob_gap")]),
         ("Time", "seconds an update", [line("in all", "seconds"), line("learner idle", "idle_seconds")]),
         ("Feedback", "pieces that each update took", [feedback("used"), feedback("no_signal")]),
+        ("Canaries", "each candidate's feedback less the served version's", interval),
         ("Latency", "the median seconds of a batch's live replies", [live("latency")]),
         ("Age of live episodes", "in versions", [live("age")]),
     ):

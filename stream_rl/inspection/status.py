@@ -12,10 +12,12 @@ from stream_rl.config import Config
 from stream_rl.config.sources import has_own_tasks
 from stream_rl.inspection.feedback_advice import FeedbackStatus, feedback_status
 from stream_rl.inspection.feedback_counts import read_tail
+from stream_rl.inspection.promotion import CanaryStatus, canary_status
 from stream_rl.inspection.queues import Pipeline, Queues, read_inbox
 from stream_rl.inspection.serving import Serving, read_serving
 from stream_rl.stream.events import Round
 from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.rows import metrics_row
 from stream_rl.stream.topics import Topics
 
 State = Literal[
@@ -56,6 +58,11 @@ class Status(msgspec.Struct, frozen=True):
     rollbacks: int
     promoted: int | None
     """The version that gateways are to serve. Without a gate, that is the newest."""
+    awaits_promote: bool
+    """Whether a newer version than that is served only once a person promotes it."""
+    canary: CanaryStatus | None
+    last_verdict: dict[str, Any] | None
+    """It has the fields of its row in metrics.jsonl."""
     serving: Serving | None
     feedback: FeedbackStatus | None
 
@@ -121,6 +128,9 @@ def diagnose(
         quiet_seconds=quiet,
         rollbacks=ledger.rollbacks,
         promoted=ledger.served.number if ledger.served else None,
+        awaits_promote=config.serve.promote == "manual" and ledger.served != ledger.latest,
+        canary=canary_status(ledger),
+        last_verdict=metrics_row(ledger.last_verdict) if ledger.last_verdict else None,
         serving=serving,
         feedback=feedback,
     )

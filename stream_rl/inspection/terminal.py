@@ -7,8 +7,10 @@ from rich.text import Text
 
 from stream_rl.inspection.episodes import Conversation, LiveConversation
 from stream_rl.inspection.feedback_advice import feedback_lines
+from stream_rl.inspection.promotion import in_points, verdict_in_words
 from stream_rl.inspection.status import Status
 from stream_rl.runtime.escaping import one_line, printable
+from stream_rl.stream.canary import FEWEST_VOTES
 from stream_rl.stream.events import DeadLetter
 
 _MARGIN = 12
@@ -32,8 +34,16 @@ def status_text(status: Status) -> Text:
         "dead letters": str(status.dead_letters),
         "rollbacks": shown(status.rollbacks or None, "d"),
     }
+    if status.serving or status.promoted != status.version:
+        waiting = f"; newer versions wait for `stream-rl promote RUN --version {status.version}`"
+        lines["promoted"] = None if status.promoted is None else f"{status.promoted}{waiting * status.awaits_promote}"
+    if (canary := status.canary) is not None:
+        lines["canary"] = f"version {canary.version} has {canary.share:.0%} of the episodes, {canary.rated:,} are rated"
+        if canary.rated >= FEWEST_VOTES:
+            lines["difference"] = f"{in_points(canary.difference, canary.low, canary.high)} against the promoted one"
+        lines["outlook"] = canary.outlook
+    lines["last verdict"] = verdict_in_words(status.last_verdict) if status.last_verdict else None
     if (serving := status.serving) is not None:
-        lines["promoted"] = shown(status.promoted, "d")
         if serving.requests:
             lines["requests"] = f"{serving.requests_a_second or 0:.3g} a second over the last {serving.requests}"
             lines["latency"] = f"median {serving.latency_median:.2f} s, 99th percentile {serving.latency_p99:.2f} s"

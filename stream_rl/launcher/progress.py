@@ -15,8 +15,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from stream_rl.config import Config
 from stream_rl.config.run_folder import RunFolder, rows_in
-from stream_rl.config.sources import has_held_out_tasks, has_own_tasks
+from stream_rl.config.sources import has_own_tasks
 from stream_rl.inspection.feedback_counts import in_words
+from stream_rl.inspection.promotion import verdict_in_words
 from stream_rl.runtime.escaping import one_line, printable
 from stream_rl.stream.topics import Topics
 
@@ -43,6 +44,8 @@ class ProgressView:
         """The inode of metrics.jsonl, which the learner replaces at each start, and how far it has been read."""
         self._shown: dict[str, int] = {}
         """For each kind of row, the last version that was shown."""
+        self._verdicts: set[tuple[int, str, str]] = set()
+        """Those that were shown. They do not come in the order of their versions."""
         self._seconds: deque[float] = deque(maxlen=5)
         self.useful_updates = 0
         """How many updates it has shown in which not every task failed."""
@@ -71,8 +74,8 @@ class ProgressView:
             self.say(
                 f"or one JSON object a line: kcat -P -b {shlex.quote(address)} -t {Topics(config.run.name).rewards}"
             )
-            if not has_held_out_tasks(config):
-                self.say("Without data.val there is no gate: every version is served, even a worse one.", "yellow")
+            if serve.promote == "always":
+                self.say("serve.promote is always: nothing checks a version, so even a worse one is served.", "yellow")
         elif not has_own_tasks(config) and address != "memory":
             self.say(f"Waiting for tasks, one JSON object a line: kcat -P -b {shlex.quote(address)} -t {tasks}")
 
@@ -84,14 +87,14 @@ class ProgressView:
             try:
                 yield
             finally:
-                self._refresh()
+                self.refresh()
 
     async def follow(self) -> NoReturn:
         while True:
-            self._refresh()
+            self.refresh()
             await asyncio.sleep(0.25)
 
-    def _refresh(self) -> None:
+    def refresh(self) -> None:
         for row in self._new_rows():
             self.say(self._line(row), "" if row["kind"] == "train" else "bold")
         status = self._folder.status.read_text().strip() if self._folder.status.exists() else "loading the model"
@@ -108,9 +111,15 @@ class ProgressView:
         if offset == 0:  # a run whose log was in memory goes back to its checkpoint
             newest = max((row["update"] for row in rows), default=-1)
             self._shown = {kind: min(version, newest) for kind, version in self._shown.items()}
-        rows = [row for row in rows if row["update"] > self._shown.get(row["kind"], -1)]
+        rows = [row for row in rows if self._is_new(row)]
         self._shown |= {row["kind"]: row["update"] for row in rows}
+        self._verdicts |= {_name_of(row) for row in rows if row["kind"] == "verdict"}
         return rows
+
+    def _is_new(self, row: dict[str, Any]) -> bool:
+        if row["kind"] == "verdict":
+            return _name_of(row) not in self._verdicts
+        return bool(row["update"] > self._shown.get(row["kind"], -1))
 
     def _line(self, row: dict[str, Any]) -> str:
         update, updates = row["update"], self._config.train.updates
@@ -118,8 +127,7 @@ class ProgressView:
             each = "".join(f", {name} {own['pass_at_1']:.1%}" for name, own in row.get("sources", {}).items())
             return f"validation at update {update}: pass@1 {row['pass_at_1']:.1%} on {row['tasks']} tasks{each}"
         if row["kind"] == "verdict":
-            held_back = f"is not served: it needed {row['needed']:.1%}"
-            return f"version {update} {'is promoted' if row['promoted'] else held_back}"
+            return verdict_in_words(row)
         if row["kind"] == "rollback":
             return f"version {update} has the weights of version {row['to']}"
         self._seconds.append(row["seconds"])
@@ -138,6 +146,10 @@ class ProgressView:
         note = "" if row["trained"] else "  (no signal)" if row["no_signal"] else failure
         batch = live or f"staleness {row['staleness']}"
         return f"update {place}  {figure}  {batch}  {row['tokens_per_second']:5.0f} tokens/s{left}{note}"
+
+
+def _name_of(verdict: dict[str, Any]) -> tuple[int, str, str]:
+    return verdict["update"], verdict.get("by", "gate"), verdict.get("request", "")
 
 
 def _live_figures(live: dict[str, Any]) -> str:

@@ -24,7 +24,7 @@ class Summary(msgspec.Struct):
 
 
 def summarize(folder: RunFolder) -> Summary:
-    rows = folder.read_metrics()
+    rows = [row for row in folder.read_metrics() if row["kind"] != "verdict"]
     updates, scores = ([row for row in rows if row["kind"] == kind] for kind in ("train", "val"))
     final = scores[-1]["pass_at_1"] if scores else None
     if rows and rows[-1]["kind"] == "rollback":  # the model is then that of an earlier version

@@ -22,6 +22,7 @@ from stream_rl.launcher.feedback_watch import FeedbackWatch
 from stream_rl.launcher.launch import GATEWAY, LEARNER, Service, plan_services
 from stream_rl.launcher.notices import Mailbox, Notice
 from stream_rl.launcher.progress import ProgressView
+from stream_rl.launcher.promotion_watch import PromotionWatch
 from stream_rl.launcher.resources import available_cores, divide_cores, only_serves, thread_environment, visible_gpus
 from stream_rl.launcher.restarts import Deaths, disk_full
 from stream_rl.model.hub import fetch_model
@@ -85,12 +86,13 @@ async def _train_in(folder: RunFolder, config: Config, services: list[Service], 
         folder.save_config()
         await warn_of_weak_topics(log, config)
         view.introduce(log.address, ledger.latest.number if ledger.latest else None)
-        feedback = FeedbackWatch(config, log, view)
+        feedback, promotions = FeedbackWatch(config, log, view), PromotionWatch(config, log, ledger, view)
         with view.showing():
             in_memory = log.address == "memory"
             running = _in_this_process(config, log) if in_memory else _supervise(folder, services, broker, view)
-            await run_beside(running, view.follow(), feedback.follow(), _watch_broker(log, view))
+            await run_beside(running, view.follow(), feedback.follow(), promotions.follow(), _watch_broker(log, view))
         await feedback.look(is_last=True)
+        await promotions.conclude()
 
 
 class _Supervised:

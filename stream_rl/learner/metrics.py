@@ -6,6 +6,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from stream_rl.episodes import EndReason
+from stream_rl.stream.canary import FEWEST_VOTES
 from stream_rl.stream.ledger import Ledger
 from stream_rl.telemetry.stopwatch import Stopwatch
 
@@ -32,7 +33,7 @@ class LearnerMetrics:
         self._from_log: list[Metric] = []
 
     def update(self, ledger: Ledger, queues: Iterable[Metric]) -> None:
-        self._from_log = [*self._learning(ledger), *self._counts(ledger), *queues]
+        self._from_log = [*self._learning(ledger), *self._promotion(ledger), *self._counts(ledger), *queues]
 
     def collect(self) -> Iterator[Metric]:
         yield CounterMetricFamily("stream_rl_idle_seconds", "Time spent waiting for work.", LEARNER_IDLE.ran)
@@ -50,6 +51,26 @@ class LearnerMetrics:
         if ledger.last_validation is not None:
             score = ledger.last_validation.metrics["pass_at_1"]
             yield GaugeMetricFamily("stream_rl_validation_pass_ratio", "Pass@1 of the newest validation.", score)
+
+    def _promotion(self, ledger: Ledger) -> Iterator[Metric]:
+        if (verdict := ledger.last_verdict) is not None:
+            last = GaugeMetricFamily("stream_rl_verdict_version", "That of the last verdict.", labels=["by", "result"])
+            last.add_metric([verdict.by, verdict.result], verdict.version)
+            yield last
+        if (canary := ledger.canary) is None:
+            return
+        yield GaugeMetricFamily("stream_rl_canary_version", "The candidate's version.", canary.version)
+        yield GaugeMetricFamily("stream_rl_canary_rated_episodes", "Those of both versions.", canary.tally.count)
+        if ledger.opened and (needed := canary.votes_needed(ledger.opened.max_drop)) is not None:
+            yield GaugeMetricFamily("stream_rl_canary_needed_episodes", "How many more it is likely to need.", needed)
+        if canary.tally.count >= FEWEST_VOTES:
+            meaning = "Each version's feedback, and their difference, with the interval."
+            family = GaugeMetricFamily("stream_rl_canary_feedback", meaning, labels=["of", "bound"])
+            estimates = zip(("candidate", "served", "difference"), (*canary.sides, canary.difference), strict=True)
+            for of, estimate in estimates:
+                for bound, value in estimate._asdict().items():
+                    family.add_metric([of, bound], value)
+            yield family
 
     def _sources(self, ledger: Ledger) -> Iterator[Metric]:
         """A small source is not in every batch, so the last few are looked at. The names are the config's."""

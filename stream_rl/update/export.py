@@ -31,7 +31,7 @@ def write_model(config: Config, checkpoint: Path | None, output: Path) -> None:
 
 
 def export(config: Config, name: str | None, output: Path | None) -> tuple[int, Path]:
-    """Write a checkpoint as a model: the newest, or the one named by a number or by `best`. Say which, and where."""
+    """Write a checkpoint as a model: the newest, or that of a number, `best` or `promoted`. Say which, and where."""
     folder = RunFolder(config)
     folder.require_run()
     folder.check()

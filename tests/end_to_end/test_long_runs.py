@@ -13,13 +13,14 @@ from stream_rl.broker.memory import MemoryLog
 from stream_rl.cli.running import report_stray_error
 from stream_rl.config.run_folder import RunFolder, checkpoint_versions
 from stream_rl.inspection.status import read_status
-from stream_rl.launcher.rollback import Request
+from stream_rl.launcher.requests import Request
 from stream_rl.learner.replay import replay
 from stream_rl.runtime.errors import InputError
 from stream_rl.stream import inbox
 from stream_rl.stream.events import READY, Group
 from stream_rl.stream.ledger import Ledger, LedgerFollower
 from stream_rl.stream.ledger_events import LEDGER, RunOpened
+from stream_rl.stream.requests import RollBack
 from stream_rl.stream.snapshots import newest_snapshot, starts_of, trim
 from stream_rl.update.export import export
 from tests.support import ROOT
@@ -109,7 +110,7 @@ async def test_records_that_a_retention_deleted_wedge_nothing(make_config, warni
 
 
 async def answer_to(run, to):
-    await (request := Request(run.config, to)).send(run.log)
+    await (request := Request(run.config, RollBack(f"to {to}", to))).send(run.log)
     await until(lambda: request.answer(run.log))
     return await request.answer(run.log)
 

@@ -32,7 +32,7 @@ def test_a_conversation_outlives_its_gateway_is_graded_from_inspect_and_is_train
         return client.chat.completions.create(model="any", messages=messages, extra_headers=headers)
 
     run, config, ports = tmp_path / "run", tmp_path / "config.yaml", (free_port(), free_port())
-    serve = {"port": ports[0], "reward_window": 15, "episodes_per_update": 2}
+    serve = {"port": ports[0], "reward_window": 15, "episodes_per_update": 2, "promote": "always"}
     settings = {"run": {"dir": str(run)}, "model": {"name": str(tiny_model)}, "serve": serve}
     config.write_text(yaml.safe_dump(settings | {"train": {"updates": None, "lr": 1e-3}}))
     with started("train", config, output=(output := tmp_path / "train.txt")) as train:
@@ -66,7 +66,7 @@ def test_a_conversation_outlives_its_gateway_is_graded_from_inspect_and_is_train
         0,
         3,
     )
-    assert "there is no gate" in output.read_text() and not list((run / "logs").glob("worker*"))
+    assert "nothing checks a version" in output.read_text() and not list((run / "logs").glob("worker*"))
     report = audit(run)
     assert (report["live"]["episodes"], report["live"]["trained"], report["dead_letters"]) == (2, 2, 1)
     assert metrics(run, "train")[0]["logprob_gap"] < 1e-4  # so the learner had the tokens that the samplers saw

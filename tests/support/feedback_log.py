@@ -32,7 +32,7 @@ class FeedbackLog:
 
     async def open(self):
         await ensure_topics(self.log, self.config)
-        await self._commit(RunOpened("run", "model", 1, made.version(0)))
+        await self.commit(RunOpened("run", "model", 1, made.version(0)))
         return self
 
     async def ledger(self):
@@ -47,17 +47,17 @@ class FeedbackLog:
         examples = [Outcome("id", "traffic", "reinforce", "traffic", result, [one]) for one in pointers]
         self._version += 1
         row, progress = live_row(count, result, seconds), self._progress(episodes=count, rated=count)
-        await self._commit(Updated(made.version(self._version), examples, {}, row, traffic=progress))
+        await self.commit(Updated(made.version(self._version), examples, {}, row, traffic=progress))
 
     async def pass_over(self, count, reason):
-        await self._commit(Skipped(self._progress(passed={reason: await self._taken(count)})))
+        await self.commit(Skipped(self._progress(passed={reason: await self._taken(count)})))
 
     async def hold(self, count=0, *, unmatched=0, episodes=0):
         """The learner reads so much more feedback, which waits."""
         await self._taken(count + unmatched)
         self._pending["waiting"] += count + unmatched
         self._pending["unmatched"] += unmatched
-        await self._commit(Skipped(self._progress(episodes=episodes)))
+        await self.commit(Skipped(self._progress(episodes=episodes)))
 
     async def _taken(self, count):
         offsets = await self.send(count) if count else []
@@ -67,6 +67,6 @@ class FeedbackLog:
     def _progress(self, episodes=0, **more):
         return TrafficProgress(1, 600.0, episodes, feedback_until=self._read, **self._pending, **more)
 
-    async def _commit(self, event):
+    async def commit(self, *events):
         async with self.log.writer() as writer:
-            await writer.write([Message(self.topics.weights, LEDGER.encode(event))])
+            await writer.write([Message(self.topics.weights, LEDGER.encode(event)) for event in events])

@@ -1,4 +1,7 @@
-"""`stream-rl rollback`: it writes a request to the log, and waits for a learner's answer in the ledger."""
+"""`stream-rl rollback` and `promote`: each writes a request to the log, and waits for a learner's answer in the ledger.
+
+If the run is stopped and its folder is here, this process is its learner for a moment.
+"""
 
 import asyncio
 import contextlib
@@ -14,8 +17,8 @@ from stream_rl.runtime.retrying import Reminder
 from stream_rl.stream.connection import visit_run
 from stream_rl.stream.events import read_events
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.ledger_events import LEDGER, Answer, Refused, RolledBack, RunSnapshot
-from stream_rl.stream.requests import CONTROL, RollBack
+from stream_rl.stream.ledger_events import LEDGER, Answer, Refused, RolledBack, RunSnapshot, Verdict
+from stream_rl.stream.requests import CONTROL, Promote, RollBack
 from stream_rl.stream.topics import Topics, ensure_topics
 
 _POLL = 0.5
@@ -24,25 +27,36 @@ logger = logging.getLogger(__name__)
 
 
 async def roll_back(config: Config, to: str) -> RolledBack:
-    """If the run is stopped and its folder is here, this process is its learner for a moment."""
-    if not (to.lower() == "best" or (to.isdecimal() and len(to) < 20)):
-        raise InputError(f"--to takes a version's number or best, not '{to}'.")
-    folder, request, polls = RunFolder(config), Request(config, to), 0
+    if not (to.lower() in ("best", "promoted") or (to.isdecimal() and len(to) < 20)):
+        raise InputError(f"--to takes a version's number, best or promoted, not '{to}'.")
+    answer = await _ask(config, RollBack(uuid.uuid4().hex, to))
+    assert isinstance(answer, RolledBack)
+    return answer
+
+
+async def promote(config: Config, version: str) -> Verdict:
+    if not (version.isdecimal() and len(version) < 19):
+        raise InputError(f"--version takes a version's number, not '{version}'.")
+    answer = await _ask(config, Promote(uuid.uuid4().hex, int(version)))
+    assert isinstance(answer, Verdict)
+    return answer
+
+
+async def _ask(config: Config, record: RollBack | Promote) -> RolledBack | Verdict:
+    folder, request, polls = RunFolder(config), Request(config, record), 0
     waiting = Reminder(logger, "Waiting for a learner of %s. The request stays in the log if you stop this command.")
     away = Reminder(logger, "Connecting again. %s")
     while True:
         try:
             with _holding_if_stopped(folder) as is_stopped:
                 async with visit_run(config) as log:
-                    if is_stopped and not request.is_sent:
-                        folder.version_named(to)  # which spares loading the model for a refusal
-                    await request.send(log)
+                    await request.send(log, folder if is_stopped else None)
                     if is_stopped and not await request.answer(log):
                         from stream_rl.learner.loop import run_learner
 
                         await run_learner(config, log, only_requests=True)
-                    if rolled_back := await request.answer(log):
-                        return rolled_back
+                    if answer := await request.answer(log):
+                        return answer
         except OutageError as error:
             if not request.is_sent and folder.identity() is None:  # else the address is right, and it rides this out
                 raise
@@ -53,27 +67,37 @@ async def roll_back(config: Config, to: str) -> RolledBack:
 
 
 class Request:
-    def __init__(self, config: Config, to: str) -> None:
+    def __init__(self, config: Config, record: RollBack | Promote) -> None:
         self._config = config
         self._topics = Topics(config.run.name)
-        self._record = RollBack(uuid.uuid4().hex, to)
+        self._record = record
         self._ledger_from = 0
         self.is_sent = False
 
-    async def send(self, log: Log) -> None:
-        """It does nothing once it has succeeded. A write that seemed to fail may be there twice, and counts once."""
+    async def send(self, log: Log, stopped: RunFolder | None = None) -> None:
+        """It does nothing once it has succeeded. A write that seemed to fail may be there twice, and counts once.
+
+        A version that the folder of a `stopped` run lacks is refused here, which spares loading the model for that.
+        """
         if self.is_sent:
             return
         ledger = await Ledger.read(log, self._topics, history=False)
         if ledger.latest is None:
-            raise InputError("The run has not started, so there is nothing to roll back.")
+            verb = "roll back" if isinstance(self._record, RollBack) else "promote"
+            raise InputError(f"The run has not started, so there is nothing to {verb}.")
+        if isinstance(record := self._record, RollBack):
+            name, needs_a_checkpoint = record.to, True
+        else:
+            name, needs_a_checkpoint = str(record.version), record.version not in {ledger.latest.number, *ledger.pinned}
+        if stopped and needs_a_checkpoint:
+            stopped.version_named(name)
         self._ledger_from = self._ledger_from or ledger.next_offset
         await ensure_topics(log, self._config)
         async with log.writer() as writer:
             await writer.write([Message(self._topics.control, CONTROL.encode(self._record), partition=0)])
         self.is_sent = True
 
-    async def answer(self, log: Log) -> RolledBack | None:
+    async def answer(self, log: Log) -> RolledBack | Verdict | None:
         """None while there is none. A refusal is raised."""
         events = read_events(log, self._topics.weights, LEDGER, {0: self._ledger_from}, skip_deleted=True)
         async with contextlib.aclosing(events):

@@ -6,7 +6,9 @@ from collections import Counter
 
 import msgspec
 import pytest
+from accelerate import PartialState
 from msgspec.structs import replace
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from stream_rl.broker.memory import MemoryLog
 from stream_rl.config.run_folder import RunFolder
@@ -24,6 +26,7 @@ from stream_rl.stream.canary import Vote
 from stream_rl.stream.ledger_events import CanaryStarted, RunOpened, Skipped, Updated, Verdict, WeightFiles
 from stream_rl.stream.rows import metrics_row
 from stream_rl.stream.traffic_state import TrafficProgress
+from stream_rl.telemetry.trackers import tracking
 from tests.inspection.test_feedback_status import samples
 from tests.launcher.test_console import Screen
 from tests.support import ROOT
@@ -174,3 +177,16 @@ async def test_the_metrics_have_all_that_the_dashboard_asks_of_a_canary(make_con
     await run.commit(Verdict.on_canary(ledger.canary, "undecided", 0.05, ""))
     metrics.update(await run.ledger(), [])
     assert not names & {name for name, *_ in samples(metrics.collect())}
+
+
+async def test_trackers_keep_a_canarys_figures_apart_from_the_gates(make_config, tmp_path):
+    run = await with_a_canary(config := make_config("telemetry.trackers=[tensorboard]"), votes(BETTER))
+    PartialState(cpu=True)
+    with tracking(config.telemetry, config.run, "id") as track:
+        track(metrics_row(Verdict(1, "passed", 0.75)))
+        track(metrics_row(Verdict.on_canary((await run.ledger()).canary, "undecided", 0.05, "")))
+    board = EventAccumulator(str(tmp_path / "run" / "tensorboard")).Reload()
+    values = [
+        one.value for name in ("verdict/score", "canary/score", "canary/served/value") for one in board.Scalars(name)
+    ]
+    assert values == pytest.approx([0.75, 1 / 3, -1 / 6])

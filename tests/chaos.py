@@ -1,6 +1,7 @@
 """Kills, freezes, cuts off and rolls back a real `stream-rl train` at seeded random moments, then audits its log.
 
-The run trains on tasks and on the traffic of its gateway, whose rewards are early, late, repeated or for nothing.
+The run trains on tasks and on the traffic of its gateway, whose ratings are early, late, repeated or for nothing, and
+whose users also correct and compare replies. Another producer holds a transaction open on `rewards` for a while.
 
 make chaos ARGS="--kills 300 --seed 0"     on three real brokers
 make chaos ARGS="--kills 20 --embedded"    on the broker that `train` runs itself
@@ -20,6 +21,7 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
+from aiokafka import AIOKafkaProducer
 
 from stream_rl.config import load_config
 from stream_rl.runtime.processes import free_port
@@ -28,7 +30,7 @@ from stream_rl.stream.topics import Topics
 from tests.support import ROOT, models
 from tests.support.brokers import Brokers
 from tests.support.commands import COMMAND, alive, audit, metrics, services_of, started, stream_rl, wait_for
-from tests.support.users import WINDOW, Users
+from tests.support.users import WAYS, WINDOW, Users
 
 FREEZE_SECONDS = 11  # longer than a worker's session with the broker
 
@@ -122,6 +124,34 @@ class Chaos:
         for asked in self.rollbacks:
             asked.wait(300)
 
+    def strand_a_spool(self, train, users):
+        """The gateway dies while no broker answers, so its spool alone has what it promised meanwhile."""
+        users.wait_for_replies(1)
+        pids = [one.pid for one in self.brokers.processes.values()] if self.brokers else [self.pick(train, "broker").pid]
+        with contextlib.ExitStack() as frozen:
+            for broker in map(psutil.Process, pids):
+                broker.suspend()
+                frozen.callback(broker.resume)
+            users.wait_for_replies(6)
+            self.kill(train, "serve")
+
+    async def hold_feedback_back(self, train, users, config):
+        """One transaction is aborted. The next stays open for two windows and a learner's death, and commits."""
+        topic = Topics(config.run.name).rewards
+        await asyncio.to_thread(users.wait_for_replies, 3 * len(WAYS))  # so that one is unrated
+        async with visit_run(config) as log, AIOKafkaProducer(bootstrap_servers=log.address, transactional_id="crm") as crm:
+            for numbers in (users.aborted, users.accepted):
+                await crm.begin_transaction()
+                feedback = users.feedback("in a transaction", users.last_unrated, reward=1.0)
+                await crm.send_and_wait(topic, json.dumps(feedback).encode())
+                if numbers is users.aborted:
+                    await crm.abort_transaction()
+                else:
+                    await asyncio.to_thread(self.kill, train, "learner")
+                    await asyncio.sleep(2 * WINDOW)
+                    await crm.commit_transaction()
+                numbers.add(feedback["number"])
+
 
 async def check(users, config):
     async with visit_run(config) as log:
@@ -134,6 +164,9 @@ def main(folder, kills, seed, brokers=None):
     chaos, began = Chaos(folder, seed, brokers), time.monotonic()
     with started("train", config, output=chaos.output) as train:
         chaos.strike(train, kills)
+        chaos.strand_a_spool(train, users)
+        asyncio.run(chaos.hold_feedback_back(train, users, load_config(chaos.run)))
+        chaos.progress(train)
         wait_for(lambda: any(row.get("live", {}).get("trained") for row in metrics(chaos.run, "train")))
         family = psutil.Process(train.pid).children(recursive=True)
     wait_for(lambda: not any(map(alive, family)))  # `train` itself was killed, and all went with it
@@ -144,7 +177,9 @@ def main(folder, kills, seed, brokers=None):
     users.leave.set(), users.join()
     report = audit(chaos.run)
     assert report["live"]["trained"] and not report["live"]["lost"] + report["live"]["trained_twice"]
-    report["live"]["rewards_checked"] = asyncio.run(check(users, load_config(chaos.run)))
+    report["feedback_taken"] = taken = asyncio.run(check(users, load_config(chaos.run)))
+    assert set(taken) == {*WAYS, "in a transaction"} - {"never", "astray"}, taken
+    assert report["feedback"]["used"] and not report["feedback"]["lost"]
     assert [report[key] for key in ("lost", "trained_twice", "sampled_again", "breaches")] == [0, 0, 0, []]
     assert report["version"] == updates and report["max_staleness"] <= 2
     assert report["trained"] + report["no_signal"] + report["failed"] == 3 * (updates - report["rollbacks"])

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import msgspec
 
-from stream_rl.episodes import Ending, EndReason, TokenStep
+from stream_rl.episodes import Ending, EndReason, TokenStep, tokens_of
 from stream_rl.inference.base import Reply
 from stream_rl.rollout.episode import CannotContinueError
 from stream_rl.runtime.errors import InputError
@@ -24,8 +24,12 @@ def trained(weights, groups):
 
 def described(example):
     if example.source == "traffic":
-        return example.id, [(len(episode.steps), episode.ending.reward) for episode in example.episodes]
+        return example.id, [([text.tobytes() for text in tokens_of(one.steps)], one.pointer) for one in example.episodes]
     return example.id, [episode.pointer for episode in example.episodes]
+
+
+def encode_correction(prompt, reply, message):
+    return prompt, list(message["content"].encode()), True
 
 
 def has_signal(task_id):

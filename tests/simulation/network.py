@@ -34,7 +34,7 @@ class Connection:
         elif world.strikes("lost weights", risk * 0.3):
             world.disk.files.clear()
         await process.thawed.wait()
-        if process.dead or world.strikes("outage", risk):
+        if process.dead or now() < max(world.away_until, process.away_until) or world.strikes("outage", risk):
             raise OutageError("The simulated broker is away.")
 
     async def partition_counts(self):
@@ -86,14 +86,16 @@ class Writer:
             if self.transactional_id and world.strikes("transaction timeout"):
                 world.time_out(self.transactional_id, self.inner)
             if not self.transactional_id and world.strikes("duplicate", 3.0):
-                await self.inner.write(part)
-                await world.archive(part)
+                world.copies.add((part[0].topic, *await self.inner.write(part)))
+                world.archive(part)
             offsets += await self.inner.write(part)
-            await world.archive(part)
+            world.archive(part)
         if self.transactional_id:  # Kafka finishes one transaction before it takes the next
             places = reversed([((m.topic, m.partition or 0), at) for m, at in zip(messages, offsets, strict=True)])
             world.unmarked = {place: (at, now() + world.rng.choice([0, 0, 0.2])) for place, at in places}
         await connection.cross(risk)
+        if connection.process.role == "gateway" and world.strikes("lost acknowledgement", 5.0):
+            raise OutageError("The simulated broker's answer was lost.")
         return offsets
 
 

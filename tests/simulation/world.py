@@ -3,19 +3,20 @@
 import asyncio
 import contextlib
 import random
+import tempfile
 from collections import Counter
+from pathlib import Path
 from unittest import mock
 
 import msgspec
 
 from stream_rl.broker.log import FencedError, Message
-from stream_rl.broker.memory import MemoryLog
 from stream_rl.config import Config
 from stream_rl.data.sources import RunData, TrainingTasks
 from stream_rl.inspection.audit import audit
 from stream_rl.learner.loop import Learner
 from stream_rl.rollout.dialogue import Limits, TokenPolicy
-from stream_rl.runtime.concurrency import run_all, run_beside
+from stream_rl.runtime.concurrency import run_beside
 from stream_rl.runtime.errors import StreamRLError
 from stream_rl.stream import ledger_events
 from stream_rl.stream.events import read_events
@@ -25,7 +26,10 @@ from stream_rl.worker.loop import Worker
 from tests.simulation import doubles
 from tests.simulation.clock import VirtualLoop
 from tests.simulation.network import SESSION_TIMEOUT, Connection
-from tests.simulation.traffic import WINDOW, Gateway, Users
+from tests.simulation.promises import Promises
+from tests.simulation.traffic import Gateway, Service
+from tests.simulation.transactions import TransactionalLog, Transactions
+from tests.simulation.users import WINDOW
 
 FAULTS = [
     "kill",
@@ -38,8 +42,9 @@ FAULTS = [
     "rollback",
     "lost weights",
     "damaged checkpoint",
+    "lost acknowledgement",
+    "lost index",
 ]
-LIVE_CASES = ["unrated", "expired", "abandoned", "rewards_late", "rewards_unmatched"]
 MOST_FAULTS = 12
 DEADLINE = 300
 UPDATES = 7
@@ -49,16 +54,18 @@ def simulate(seed):
     """Raise if a promise broke. Return the world as the run left it, with the faults that `struck` and its `log`."""
     random.seed(seed)  # the waits between retries are random
     with (
+        tempfile.TemporaryDirectory(prefix="stream-rl-simulation-") as folder,
+        mock.patch("stream_rl.batching.feedback.indexer._SAVE_EVERY", WINDOW),
         asyncio.Runner(loop_factory=VirtualLoop) as runner,
         mock.patch("stream_rl.worker.attempt.retell", doubles.retell),
     ):
-        runner.run((world := World(seed)).run())
+        runner.run((world := World(seed, Path(folder))).run())
     return world
 
 
 class Process:
     def __init__(self, world, role):
-        self.world, self.role = world, role
+        self.world, self.role, self.away_until = world, role, 0.0
         self.dead, self.member, self.thawed = False, None, asyncio.Event()
         self.thawed.set()
         self.task = asyncio.create_task(getattr(world, role)(Connection(world, self)))
@@ -77,6 +84,7 @@ class Process:
             self.world.start("learner")
 
         self.thawed.clear()
+        self.world.frozen_for += seconds
         self.world.later(seconds, thaw)
         if seconds > SESSION_TIMEOUT:
             self.world.later(SESSION_TIMEOUT, stand_in if self.role == "learner" else self.expel)
@@ -87,7 +95,7 @@ class Process:
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, folder):
         self.rng = rng = random.Random(seed)
         settings = {
             "kafka": {"partitions": rng.randint(1, 3), "keep_updates": rng.choice([None, 1, 2])},
@@ -104,18 +112,30 @@ class World:
                 "val_every": 3,
             },
         }
-        self.users = Users(self) if seed % 2 else None
-        if self.users:
-            settings["serve"] = {"reward_window": WINDOW, "episodes_per_update": 2, "max_age": rng.choice([2, 32])}
-            settings["serve"] |= {"port": rng.choice([None, 8000]), "unrated": rng.choice(["skip", 0.0])}
+        self.service = Service(self) if seed % 2 else None
+        self.index = folder / "index" if self.service and rng.random() < 0.5 else None
+        """Without a folder, every session of a learner builds its index anew."""
+        if self.service:
+            settings["serve"] = {
+                "port": rng.choice([None, 8000]),
+                "reward_window": WINDOW,
+                "episodes_per_update": rng.choice([2, 4]),
+                "max_age": rng.choice([2, None, None]),
+                "unrated": rng.choice(["auto", "skip", 0.0]),
+                "spool_bytes": rng.choice([2**11, 2**20, 2**20]),
+            }
             settings["train"] |= {"batch_timeout": 1, "updates": None}
         self.config = msgspec.convert(settings, Config)
-        self.topics, self.log, self.disk = Topics(self.config.run.name), MemoryLog(), doubles.Disk()
-        self.whole_log = MemoryLog()  # a copy from which nothing is deleted
+        self.topics, self.disk = Topics(self.config.run.name), doubles.Disk()
+        self.log = TransactionalLog(Transactions(self.topics.rewards))
+        self.whole_log = TransactionalLog(self.log.transactions)  # a copy from which nothing is deleted
+        self.copies = set()
+        """The topic and offset of each record that the network wrote once more."""
+        self.away_until = self.frozen_for = 0.0
         kinds = ["replayable", "replayable", "not replayable", "random", "flaky", "slow"]
         tasks = [msgspec.json.encode({"steps": rng.randint(1, 3), "kind": rng.choice(kinds)}) for _ in range(5)]
         shown = [b'{"n":%d}' % n for n in range(4 * (seed % 4 == 2))]
-        self.data = RunData([] if self.users else [TrainingTasks(tasks)], tasks[: rng.randint(0, 1)], shown)
+        self.data = RunData([] if self.service else [TrainingTasks(tasks)], tasks[: rng.randint(0, 1)], shown)
         self.tasks = tasks[: rng.choice([0, 1, 5])]
         self.unmarked = {}
         """For each partition of the last transaction, its first offset, and when readers get that."""
@@ -127,9 +147,14 @@ class World:
         self.struck[fault] += hit
         return hit
 
-    async def archive(self, messages):
+    def archive(self, messages):
         for message in messages:
             self.whole_log._append(message)
+
+    def append(self, topic, value):
+        """As a producer that is no part of the run."""
+        self.archive([message := Message(topic, value)])
+        return self.log._append(message)
 
     def ask_for_a_rollback(self):
         """Some requests name a version without a checkpoint, and some are written twice."""
@@ -153,10 +178,11 @@ class World:
         self.processes.append(Process(self, role))
 
     async def learner(self, log):
+        if self.index and self.index.exists() and self.strikes("lost index", risk=50):
+            self.index = self.index.with_name(f"{self.index.name}-again")
+        parts = doubles.Backend(self.disk, log), self.data, doubles.Reporter(), doubles.encode_correction
         try:
-            await Learner(self.config, log, "run", doubles.Backend(self.disk, log), self.data, doubles.Reporter()).run(
-                self.rng.choice([0, 2])
-            )
+            await Learner(self.config, log, "run", *parts, self.index).run(self.rng.choice([0, 2]))
         except StreamRLError as error:
             if "in the first batch" in str(error):
                 self.start("learner")
@@ -171,22 +197,7 @@ class World:
         await Gateway(self, log).run()
 
     async def serve(self):
-        """An endless run is over once its users have left, and all that they did has an outcome."""
-
-        async def publish():
-            for task in self.tasks:
-                await asyncio.sleep(self.rng.choice([0, 1]))
-                self.log._append(message := Message(self.topics.tasks, task))
-                await self.archive([message])
-
-        self.start("gateway"), self.start("gateway")
-        await run_all([self.users.run(), publish()])
-        while True:
-            await asyncio.sleep(3)
-            report = await audit(self.whole_log, self.topics)
-            assert not report.breaches, report.breaches
-            if not report.pending and not report.live.open:
-                break
+        await self.service.run()
         for process in self.processes:
             process.kill()
         self.processes.clear()
@@ -198,7 +209,7 @@ class World:
             self.start(role)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(DEADLINE):
-                await (run_beside(self.serve(), self.supervise()) if self.users else self.supervise())
+                await (run_beside(self.serve(), self.supervise()) if self.service else self.supervise())
         assert not self.processes, "the run did not end"
         await self.check()
         self.struck, self.seconds = +self.struck, asyncio.get_running_loop().time()
@@ -217,16 +228,20 @@ class World:
                     raise AssertionError(f"the {process.role} failed: {error}") from error
 
     async def check(self):
-        report, trimmed = await audit(self.whole_log, self.topics), await audit(self.log, self.topics)
+        report, trimmed = [await audit(log, self.topics, self.config.serve) for log in (self.whole_log, self.log)]
         assert not report.breaches and not trimmed.breaches, report.breaches + trimmed.breaches
         counts = ("published", "trained", "no_signal", "failed", "pending", "version", "rollbacks", "failure_reasons")
         assert [getattr(trimmed, name) for name in counts] == [getattr(report, name) for name in counts]
         assert set(report.failure_reasons) <= {"it broke", "3 workers died while running it"}, report.failure_reasons
-        live = [(*msgspec.structs.astuple(one.live)[:10],) for one in (trimmed, report)]
-        assert live[0] == live[1], live
+        # Feedback whose target has been trimmed is unmatched, and in the whole log it seems to wait.
+        waiting = report.feedback.waiting
+        feedback = msgspec.structs.replace(report.feedback, waiting=0, unmatched=report.feedback.unmatched + waiting)
+        assert (trimmed.feedback, trimmed.live.episodes) == (feedback, report.live.episodes), (trimmed, report)
         self.struck["trimming"] = bool(trimmed.checked_from)
 
-        weights, validated, updated, served, answers, sources = [0], [], [], [], [], []
+        promises = Promises(self) if self.service else None
+        self.struck.update(promises.check() if promises else ())
+        weights, validated, updated, answers, sources = [0], [], [], [], []
         async for _, event in read_events(self.whole_log, self.topics.weights, ledger_events.LEDGER):
             answers += filter(None, [getattr(event, "request", None)])
             self.struck["refused request"] += isinstance(event, ledger_events.Refused)
@@ -234,22 +249,20 @@ class World:
                 validated.append(event.version)
             elif isinstance(event, ledger_events.RolledBack):
                 self.struck["gate rollback"] += not event.request
-                assert event.request or (self.users and self.data.val), "the log no longer holds what a restart needed"
+                assert event.request or (self.service and self.data.val), "the log no longer holds what a restart needed"
                 weights.append(weights[event.to])
             elif isinstance(event, ledger_events.Updated):
                 updated.append(event.version.number)
                 sources += [one.source for one in event.examples]
-                served += (taken := [one for one in event.examples if one.source == "traffic"])
+                taken = [one for one in event.examples if one.source == "traffic"]
                 has_gradient = any(outcome.result == "trained" for outcome in event.examples)
                 groups = [(one.id, one.episodes) for one in event.examples if one.source != "traffic"]
-                groups += [(one.id, [await self.users.described(at) for at in one.episodes]) for one in taken]
+                groups += [(one.id, [promises.described(at) for at in one.episodes]) for one in taken]
                 weights.append(doubles.trained(weights[-1], groups) if has_gradient else weights[-1])
             if isinstance(event, ledger_events.Updated | ledger_events.RolledBack | ledger_events.RunOpened):
                 assert event.version.probe.logprobs == weights[-1:], "the weights are not those of the ledger's batches"
         assert answers == self.requests[: len(answers)], "a request was passed over, or answered twice"
-        if self.users:
-            self.struck |= Counter({name: bool(getattr(report.live, name)) for name in LIVE_CASES})
-            await self.users.check(served)
+        if self.service:
             return
         assert self.disk.checkpoints[report.version] == weights[-1], "the final weights are not the published ones"
         assert report.trained + report.no_signal + report.failed == 2 * len(updated)

@@ -26,6 +26,7 @@ from stream_rl.batching.feedback.matching import LiveEpisode, Matcher
 from stream_rl.batching.feedback.silence import Silence
 from stream_rl.batching.feedback.waiting import Waiting
 from stream_rl.batching.fetch import EncodeCorrection
+from stream_rl.broker.log import OutageError
 from stream_rl.config.serving import ServeConfig
 from stream_rl.episodes import Sampling
 from stream_rl.runtime.concurrency import run_beside
@@ -84,6 +85,8 @@ class TrafficSource:
         """How many batches have a progress that the ledger lacks."""
         self._oldest_taken = (2**62, 2**62)
         """In `live` and in `rewards`, since the last snapshot."""
+        self._last_snapshot = FeedbackState(live_from=2**62, rewards_from=2**62)
+        self._is_open = True
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -94,7 +97,10 @@ class TrafficSource:
         assert leader.ledger.opened is not None
         with Index.open(settings.index_folder, leader.ledger.opened.run_id) as index:
             await (source := cls(leader, letters, settings, index))._restore()
-            yield source
+            try:
+                yield source
+            finally:
+                source._is_open = False
 
     @property
     def has_begun(self) -> bool:
@@ -144,21 +150,29 @@ class TrafficSource:
 
     def state_for_a_snapshot(self) -> FeedbackState:
         """The next one will not count the updates until now among those whose records are needed."""
+        self._require_open()
         live, rewards = self._oldest_taken
         live = min(live, self._index.start_of_episodes_from(min(self._state.silence_from, self._first_open)))
         rewards, self._oldest_taken = min(rewards, self._state.feedback_until), (2**62, 2**62)
-        return FeedbackState.of(self._index.rewards_until, self._waiting.offsets(), live, rewards)
+        self._last_snapshot = FeedbackState.of(self._index.rewards_until, self._waiting.offsets(), live, rewards)
+        return self._last_snapshot
 
     def first_needed(self) -> dict[str, int]:
-        """For both topics, where the records begin that waiting feedback needs."""
+        """For both topics, where the records begin that waiting feedback needs, or the last snapshot.
+
+        Trimming reads the snapshots from the ledger, where the last one may not be readable yet.
+        """
+        self._require_open()
         live, rewards = self._waiting.first_needed()
-        live, rewards = min(live, self._index.live_until), min(rewards, self._index.rewards_until)
+        live = min(live, self._index.live_until, self._last_snapshot.live_from)
+        rewards = min(rewards, self._index.rewards_until, self._last_snapshot.rewards_from)
         return {self._leader.topics.live: int(live), self._leader.topics.rewards: int(rewards)}
 
     async def forget_old_records(self) -> None:
         """Those that the log has lost, and those that are too old for any feedback."""
         log, topics, index, backlog = self._leader.log, self._leader.topics, self._index, self._backlog
         live, rewards = [(await log.held_offsets(topic))[0].start for topic in (topics.live, topics.rewards)]
+        self._require_open()
         counts_from = self._indexer.clock - self._serve.feedback_days * DAY
         given_up = max(rewards, index.first_logged_after(counts_from, "feedback"))
         backlog.pass_over(self._waiting.before(given_up, backlog.decisions.room, unmatched=True), "unmatched")
@@ -168,6 +182,12 @@ class TrafficSource:
             while index.forget(table, before):
                 self._looked_at = None
                 await asyncio.sleep(0)
+                self._require_open()
+
+    def _require_open(self) -> None:
+        """A learner that is told to stop saves a checkpoint beside its session, which an outage may end meanwhile."""
+        if not self._is_open:
+            raise OutageError("The learner's session with the broker has ended.")
 
     async def _restore(self) -> None:
         ledger = self._leader.ledger

@@ -79,9 +79,12 @@ def _fault(pointer: LivePointer, recount: Recount, sent: Mapping[int, Sent]) -> 
 
 
 def _named_in(episode: LiveEpisode, sent: Sent, recount: Recount) -> list[list[Reply]]:
-    """For each of the feedback's targets, the replies of this episode that it names."""
+    """For each of the feedback's targets, the replies of this episode that it names.
+
+    A write that the broker sat on for a whole window may have put a call's choices into two episodes.
+    """
     sides = (recount.named(target, sent.time) for target in sent.targets)
-    return [list(side.replies) if side and side.episode is episode else [] for side in sides]
+    return [[one for one in side.replies if recount.episode_of(one) is episode] if side else [] for side in sides]
 
 
 def _may_be_credited(reply: Reply, named: list[Reply]) -> bool:

@@ -135,6 +135,26 @@ async def test_a_change_of_mind_replaces_and_a_record_that_is_sent_again_never_c
 
 
 @in_virtual_time
+async def test_a_record_from_a_spool_does_not_count_again_after_its_repeat_did():
+    async with Bench(unrated="skip").learner() as run:
+        call = run.reply()
+        await sleep(3 * WINDOW)
+        run.send(call, 1, id="thumb")
+        assert await run.advantages() == {call: [1]}
+        run.send(call, 1, id="thumb", key=Stamp("1" * 16, 0, delay=2 * WINDOW).as_key())
+        assert await run.drain() == {"trained": 1, "replaced": 1}
+
+
+@in_virtual_time
+async def test_a_reply_that_goes_on_from_the_rated_one_gets_no_credit_even_if_its_time_is_earlier():
+    async with Bench().learner() as run:
+        await sleep(1)
+        run.send(run.reply("a", "Q"), 1)
+        run.reply("a", "Qno. Why?", delay=0.1)
+        assert await run.advantages() == {"a": [1]}
+
+
+@in_virtual_time
 async def test_ratings_of_one_source_add_up_but_a_gateways_copy_of_one_does_not():
     async with Bench().learner() as run:
         call, key = run.reply(), Stamp("1" * 16, 0).as_key()

@@ -10,6 +10,7 @@ import pytest
 
 from stream_rl.batching.feedback import backlog
 from stream_rl.batching.feedback.index import Index
+from stream_rl.broker.log import OutageError
 from stream_rl.stream.ledger_events import RolledBack
 from stream_rl.stream.live_events import Stamp
 from tests.batching.bench import WINDOW, Bench, in_virtual_time
@@ -60,6 +61,15 @@ async def test_records_that_waited_in_a_spool_count_as_of_when_they_happened():
         await run.drain()
     found = {one.id: one.episodes[0].advantages for batch in run.batches for one in batch}
     assert found == {"a": [1, 1], "b": [1]} and run.ledger.traffic.unmatched == 0
+
+
+@in_virtual_time
+async def test_a_spooled_episode_is_counted_apart_from_a_later_one_with_its_id():
+    async with Bench().learner() as run:
+        await sleep(3 * WINDOW)
+        run.reply("a"), run.reply("a", delay=2 * WINDOW)
+        await run.drain()
+        assert run.ledger.traffic.episodes == 2
 
 
 @in_virtual_time
@@ -180,6 +190,27 @@ async def test_a_restart_reads_only_what_the_index_lacks(tmp_path, monkeypatch):
         run.send(calls[0], 1)
         assert await run.drain() == {"trained": 1} and read == []
     assert run.folder.stat().st_mode & 0o777 == 0o700
+
+
+@in_virtual_time
+async def test_trimming_keeps_what_a_redo_needs_although_the_last_snapshot_is_not_readable_yet():
+    async with Bench().learner() as run:
+        run.send(run.reply(), correction="yes.")
+        await run.drain()
+        run.source.state_for_a_snapshot()
+        assert run.source.first_needed() == {run.topics.live: 0, run.topics.rewards: 0}
+
+
+@in_virtual_time
+async def test_a_checkpoint_that_outlasts_its_session_fails_as_in_an_outage():
+    async with Bench().learner() as run:
+        run.reply()
+        await run.drain()
+    for step in (run.source.state_for_a_snapshot, run.source.first_needed):
+        with pytest.raises(OutageError):
+            step()
+    with pytest.raises(OutageError):
+        await run.source.forget_old_records()
 
 
 def test_a_learner_whose_predecessor_still_holds_the_index_takes_another(tmp_path):

@@ -165,6 +165,13 @@ async def test_forged_examples(run, commits, breach):
     assert report.live.trained_twice == ("twice" in (breach or ""))
 
 
+async def test_feedback_on_a_call_whose_choices_lie_in_two_episodes_may_go_to_either(run):
+    run.reply("a", 1, "chatcmpl-n")
+    held_up = run.reply("a", 30, "chatcmpl-n", index=1, choice=1)
+    run.commit(example([held_up], [run.feedback("chatcmpl-n", 50)], 1, [1]))
+    assert (await run.audit()).breaches == []
+
+
 async def test_a_trimmed_log_has_the_totals_of_the_whole_one(run):
     at = [run.reply(name, 1, key=stamp(number)) for number, name in enumerate("abcde")]
     given = [run.feedback(name, 2, key=stamp(number)) for number, name in enumerate("acde")]

@@ -25,9 +25,10 @@ class Lineage:
         return places if len(places) == len(self._replies) else places.union(*map(self._led_to, places))
 
     def _led_to(self, place: int) -> list[int]:
-        own, (prompt, _), earlier = self._replies[place], self._texts[place], list[int]()
+        own, (prompt, text), earlier = self._replies[place], self._texts[place], list[int]()
         for other_prompt, places in self._by_prompt.items():
-            if other_prompt != prompt:
+            # A slow write makes a reply's time late, so one that goes on from it may seem to have come first.
+            if other_prompt != prompt and not other_prompt.startswith(text):
                 before = [other for other in places if self._replies[other].ended <= own.ended]
                 continued = [other for other in before if prompt.startswith(self._texts[other][1])]
                 earlier += continued or [other for other in before if self._replies[other].ended <= own.began]

@@ -42,7 +42,8 @@ CREATE INDEX IF NOT EXISTS feedback_by_other ON feedback (other) WHERE other IS 
 _REPLY = "SELECT offset, episode, call, choice, step, version, began, ended, logged FROM replies"
 _ADD_REPLY = """
 INSERT INTO replies VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, coalesce(
-    (SELECT first FROM replies WHERE episode = ?2 AND ended > ?7 - ?11 ORDER BY ended DESC LIMIT 1), ?1
+    (SELECT first FROM replies WHERE episode = ?2 AND ended > ?7 - ?11 AND began < ?8 + ?11
+     ORDER BY ended DESC LIMIT 1), ?1
 ), ?10)
 """
 _AROUND = f"""

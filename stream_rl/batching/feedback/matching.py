@@ -104,6 +104,7 @@ def standing_among(pieces: Sequence[tuple[Piece, list[Reply]]]) -> set[int]:
     """The offsets of those that are not replaced, given all of an episode's feedback with the replies that it names.
 
     A record that only repeats the one before it replaces nothing. So it is safe to send one again, however late.
+    Of such records the first in the log stands, since it may have been used while an earlier one lay in a spool.
     """
     latest: dict[object, tuple[Piece, list[Reply]]] = {}
     for piece, named in sorted(pieces, key=lambda pair: (pair[0].time, pair[0].offset)):
@@ -112,6 +113,7 @@ def standing_among(pieces: Sequence[tuple[Piece, list[Reply]]]) -> set[int]:
             slot = str(feedback.target), "" if feedback.source is None else str(feedback.source), str(feedback.id)
         elif piece.stamp is not None:
             slot = piece.stamp
-        if (before := latest.get(slot)) is None or (before[0].feedback, before[1]) != (feedback, named):
+        before = latest.get(slot)
+        if before is None or (before[0].feedback, before[1]) != (feedback, named) or piece.offset < before[0].offset:
             latest[slot] = piece, named
     return {piece.offset for piece, _ in latest.values()}

@@ -127,7 +127,9 @@ class Chaos:
     def strand_a_spool(self, train, users):
         """The gateway dies while no broker answers, so its spool alone has what it promised meanwhile."""
         users.wait_for_replies(1)
-        pids = [one.pid for one in self.brokers.processes.values()] if self.brokers else [self.pick(train, "broker").pid]
+        pids = (
+            [one.pid for one in self.brokers.processes.values()] if self.brokers else [self.pick(train, "broker").pid]
+        )
         with contextlib.ExitStack() as frozen:
             for broker in map(psutil.Process, pids):
                 broker.suspend()
@@ -139,7 +141,10 @@ class Chaos:
         """One transaction is aborted. The next stays open for two windows and a learner's death, and commits."""
         topic = Topics(config.run.name).rewards
         await asyncio.to_thread(users.wait_for_replies, 3 * len(WAYS))  # so that one is unrated
-        async with visit_run(config) as log, AIOKafkaProducer(bootstrap_servers=log.address, transactional_id="crm") as crm:
+        async with (
+            visit_run(config) as log,
+            AIOKafkaProducer(bootstrap_servers=log.address, transactional_id="crm") as crm,
+        ):
             for numbers in (users.aborted, users.accepted):
                 await crm.begin_transaction()
                 feedback = users.feedback("in a transaction", users.last_unrated, reward=1.0)

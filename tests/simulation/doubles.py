@@ -24,7 +24,9 @@ def trained(weights, groups):
 
 def described(example):
     if example.source == "traffic":
-        return example.id, [([text.tobytes() for text in tokens_of(one.steps)], one.pointer) for one in example.episodes]
+        return example.id, [
+            ([text.tobytes() for text in tokens_of(one.steps)], one.pointer) for one in example.episodes
+        ]
     return example.id, [episode.pointer for episode in example.episodes]
 
 

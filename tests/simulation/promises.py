@@ -41,6 +41,17 @@ class Promises:
             return [answers[-1].prompt + pack(list(correction.encode()), TOKEN)], pointer
         return [answer.prompt + answer.tokens for answer in answers], pointer
 
+    def bridges(self):
+        """How many replies reached the log after both an earlier and a later one with their episode id.
+
+        Each may have joined two episodes that the learner had counted by then.
+        """
+        count, logged = 0, defaultdict(list)
+        for answer in dict.fromkeys(self.replies.values()):
+            (times := logged[answer.call.episode]).append(self.times[answer])
+            count += min(times) < times[-1] < max(times)
+        return count
+
     def check(self):
         """Return the cases that the run had."""
         topics, answers = self.world.topics, [answer for call in self.users.calls for answer in call.answers]
@@ -87,7 +98,7 @@ class Promises:
         return outcomes, cases
 
     def named(self, target, piece, until=float("inf")):
-        """The logged answers that a target is about. For an episode id they are those of the last call that it means."""
+        """The logged answers that a target is about. For an episode id, those of the last call that it means."""
         logged = {answer: None for offset, answer in self.replies.items() if offset < until}
         name, _, choice = target.partition(":")
         if name in self.calls:
@@ -123,7 +134,7 @@ class Promises:
         assert pointer.reward == (sum(one.fields["reward"] for one in own) if own else None), "a reward is not as sent"
         if not (self.is_trimmed(example.id) and any(example.id in one.targets for one in pieces)):
             self.check_credit(example.id, pointer, answers, pieces, until)
-        return "taken feedback"
+        return "rated episode"
 
     def check_credit(self, episode, pointer, answers, pieces, until):
         """Only the replies that were meant get credit, with those of earlier calls. A lone piece must reach its own."""
@@ -139,14 +150,21 @@ class Promises:
             return
         credit, last = dict(zip(answers, pointer.advantages, strict=True)), max(one.call.number for one in meant)
         for answer in (answer for answer in answers if credit[answer]):
-            is_earlier = answer.call.number < last or self.times[answer] < max(map(self.times.get, meant)) - WINDOW / 2
-            assert answer in meant or is_earlier, f"feedback credited a reply that it was not meant for: {answer} {pieces}"
+            is_earlier = answer.call.number < last or any(self.seems_earlier(answer, one) for one in meant)
+            assert answer in meant or is_earlier, (
+                f"feedback credited a reply that it was not meant for: {answer} {pieces}"
+            )
         if len(pieces) == 1 and not self.is_trimmed(episode):
             for sign, named in sides:
                 given = [credit.get(answer) for answer in named]
                 expected = {"correction": -1, "preference": sign}.get(pieces[0].way, given[0])
                 is_as_meant = set(given) == {expected if any(credit.values()) else 0}
                 assert is_as_meant and given[0] is not None, f"feedback missed the replies it was meant for: {pieces}"
+
+    def seems_earlier(self, answer, other):
+        """A slow write makes a reply's time late. Only the tokens can then tell that another came after it."""
+        goes_on = answer.prompt.startswith(other.prompt + other.tokens)
+        return answer.call is not other.call and self.times[answer] <= self.times[other] and not goes_on
 
     def explains(self, outcome, offset, version):
         piece = self.pieces[offset]

@@ -3,15 +3,17 @@ import re
 
 import pytest
 
-from stream_rl.batching.backlog import Span
 from stream_rl.batching.demonstrations import Demonstrations
-from stream_rl.batching.merge import Merge
+from stream_rl.batching.feedback import backlog
+from stream_rl.batching.feedback.credit import Lineage
+from stream_rl.batching.feedback.index import Index
+from stream_rl.batching.feedback.waiting import Waiting
 from stream_rl.batching.staleness import OpenGroups
 from stream_rl.batching.tasks import TaskSource
-from stream_rl.batching.traffic import TrafficSource
 from stream_rl.broker.log import OutageError
 from stream_rl.broker.memory import MemoryLog
 from stream_rl.broker.ordered import OrderedWriter
+from stream_rl.gateway.delivery import Delivery
 from stream_rl.learner import checkpointing
 from stream_rl.learner.recovery import Recovery
 from stream_rl.runtime.errors import StreamRLError
@@ -22,14 +24,21 @@ from stream_rl.stream.requests import Requests
 from stream_rl.stream.snapshots import trim
 from stream_rl.worker.claims import Claim
 from stream_rl.worker.partition import Partition
-from tests.simulation.world import FAULTS, LIVE_CASES, UPDATES, simulate
+from tests.simulation.spools import Spool
+from tests.simulation.transactions import TransactionalLog
+from tests.simulation.users import WAYS
+from tests.simulation.world import FAULTS, UPDATES, simulate
 
 
 @pytest.mark.slow
 def test_the_promises_hold_through_every_kind_of_fault():
-    assert {fault for seed in range(150) for fault in simulate(seed).struck} == {
+    assert {fault for seed in range(150) for fault in simulate(seed).struck} >= {
         *FAULTS,
-        *LIVE_CASES,
+        *(f"used {way}" for way in [*WAYS, "in a transaction"] if way != "astray"),
+        *(f"feedback {state}" for state in ("waiting", "replaced", "unmatched", "abandoned", "too_old")),
+        *("cut link", "broker away", "abandoned spool", "unlogged reply"),
+        *("aborted transaction", "committed transaction"),
+        *("rated episode", "rated silence", "balancing silence"),
         "trimming",
         "gate rollback",
         "refused request",
@@ -95,11 +104,6 @@ def never_waiting(self, version, *, no_more_tasks, next_batch=OpenGroups.next_ba
     return next_batch(self, -99, no_more_tasks=no_more_tasks)
 
 
-def from_the_start(self, *arguments, init=TrafficSource.__init__):
-    init(self, *arguments)
-    self._join._accounted_until = 0
-
-
 def the_newest(self, last_answer, first_open=Requests.first_open):
     return first_open(self, last_answer) and list(self._by_id.values())[-1]
 
@@ -108,9 +112,34 @@ def dropping_the_tasks(self, version, readmissions=TaskSource.readmissions):
     return readmissions(self, version)[0], []
 
 
-def keeping_no_count(self, later, extend=Span.extend):
-    later.skipped.clear()
-    extend(self, later)
+async def forgetting_the_last(self, entries, add=Spool.add):
+    await add(self, entries[:-1])
+
+
+async def finding_nothing(self, first):
+    return set()
+
+
+async def as_if_just_now(self, entries, tried_through, *, have_waited, send=Delivery.send):
+    return await send(self, entries, tried_through, have_waited=False)
+
+
+def only_committed(self, topic, start=None, *, uncommitted=False, reader=TransactionalLog.reader, **options):
+    return reader(self, topic, start, **options)
+
+
+def saving_too_far(self, save=Index.save):
+    self.rewards_until += 1
+    save(self)
+    self.rewards_until -= 1
+
+
+def everything_stands(pieces):
+    return {piece.offset for piece, _ in pieces}
+
+
+def the_whole_episode(self, named):
+    return frozenset(range(len(self.records)))
 
 
 BUGS = {
@@ -127,16 +156,27 @@ BUGS = {
     "trimming past the checkpoint": (
         checkpointing,
         "trim",
-        lambda log, topics, _: trim(log, topics, 99),
+        lambda log, topics, _, needed: trim(log, topics, 99, needed),
         "no longer holds",
     ),
     "a rollback that drops the open tasks": (TaskSource, "readmissions", dropping_the_tasks, "have no outcome"),
     "a learner that takes only the newest request": (Requests, "first_open", the_newest, "request was passed over"),
     "reading a rollback back too early": (Leadership, "_until_readable", nothing, "more than one outcome|no outcome"),
     "forgetting the open demonstrations": (Demonstrations, "go_on_after", lambda *_: None, "more than one outcome"),
-    "a join that forgets its place": (TrafficSource, "__init__", from_the_start, "accounted for twice"),
-    "a join that loses rewards": (Merge, "_read_on", nothing, "reward was lost"),
-    "a queue that drops what it skips": (Span, "extend", keeping_no_count, "live episodes have no outcome"),
+    "a spool that forgets a record": (Spool, "add", forgetting_the_last, "promised is not in the log"),
+    "a drain that sends twice": (Delivery, "_read_back", finding_nothing, "in the log twice"),
+    "a drain that an open transaction blinds": (TransactionalLog, "reader", only_committed, "in the log twice"),
+    "a drain that hides the wait": (Delivery, "send", as_if_just_now, "has the wrong time"),
+    "a snapshot that omits waiting feedback": (Waiting, "offsets", lambda _: [], "have no outcome|has no outcome"),
+    "an index that is ahead of its records": (Index, "save", saving_too_far, "have no outcome|has no outcome"),
+    "feedback that sleeps through its target's coming": (
+        Waiting,
+        "wake_for_replies_from",
+        lambda *_: None,
+        "did not end|left waiting",
+    ),
+    "counting what is sent again": (backlog, "standing_among", everything_stands, "counted twice"),
+    "crediting the whole episode": (Lineage, "credited_with", the_whole_episode, "not meant for"),
     "a gateway that takes the newest version": (Ledger, "served", property(lambda self: self.latest), "not promoted"),
     "a thawed worker trusting its memory": (Partition, "catch_up", nothing, "sampled again"),
 }

@@ -81,7 +81,9 @@ class Service:
             victim.away_until, world.struck[fault] = now() + seconds, world.struck[fault] + 1
             await asyncio.sleep(seconds * rng.uniform(0.3, 1))
             if rng.random() < 0.6:
-                world.struck["abandoned spool"] += any(one.records for one in self.spools if one.disk.process is process)
+                world.struck["abandoned spool"] += any(
+                    one.records for one in self.spools if one.disk.process is process
+                )
                 process.kill()
 
     async def audit_meanwhile(self):

@@ -1,4 +1,4 @@
-"""Users who call the gateways and give feedback in every way, and who remember what they were told and what they meant."""
+"""Users who call the gateways and give feedback in every way, and remember what they were told and what they meant."""
 
 import asyncio
 import contextlib
@@ -109,7 +109,8 @@ class Users:
     async def gateway(self):
         while not (ready := [gateway for gateway in self.gateways if gateway.is_ready]):
             await asyncio.sleep(0.2)
-        return self.rng.choice(ready)
+        cut_off = [gateway for gateway in ready if gateway.process.away_until > now()]
+        return self.rng.choice(ready + cut_off)  # so that the spools get much to do
 
     async def send(self, way, **fields):
         """Through a gateway or straight to the topic. Return whether it was acknowledged."""

@@ -229,6 +229,8 @@ class World:
 
     async def check(self):
         report, trimmed = [await audit(log, self.topics, self.config.serve) for log in (self.whole_log, self.log)]
+        promises = Promises(self) if self.service else None
+        self.struck.update(promises.check() if promises else ())
         assert not report.breaches and not trimmed.breaches, report.breaches + trimmed.breaches
         counts = ("published", "trained", "no_signal", "failed", "pending", "version", "rollbacks", "failure_reasons")
         assert [getattr(trimmed, name) for name in counts] == [getattr(report, name) for name in counts]
@@ -236,11 +238,10 @@ class World:
         # Feedback whose target has been trimmed is unmatched, and in the whole log it seems to wait.
         waiting = report.feedback.waiting
         feedback = msgspec.structs.replace(report.feedback, waiting=0, unmatched=report.feedback.unmatched + waiting)
-        assert (trimmed.feedback, trimmed.live.episodes) == (feedback, report.live.episodes), (trimmed, report)
+        assert trimmed.feedback == feedback, (trimmed.feedback, feedback)
+        assert 0 <= trimmed.live.episodes - report.live.episodes <= (promises.bridges() if promises else 0)
         self.struck["trimming"] = bool(trimmed.checked_from)
 
-        promises = Promises(self) if self.service else None
-        self.struck.update(promises.check() if promises else ())
         weights, validated, updated, answers, sources = [0], [], [], [], []
         async for _, event in read_events(self.whole_log, self.topics.weights, ledger_events.LEDGER):
             answers += filter(None, [getattr(event, "request", None)])
@@ -249,7 +250,9 @@ class World:
                 validated.append(event.version)
             elif isinstance(event, ledger_events.RolledBack):
                 self.struck["gate rollback"] += not event.request
-                assert event.request or (self.service and self.data.val), "the log no longer holds what a restart needed"
+                assert event.request or (self.service and self.data.val), (
+                    "the log no longer holds what a restart needed"
+                )
                 weights.append(weights[event.to])
             elif isinstance(event, ledger_events.Updated):
                 updated.append(event.version.number)

@@ -33,6 +33,8 @@ class Batch(NamedTuple):
     examples: list[Example]
     traffic: TrafficProgress | None = None
     """How far it goes through the live traffic. The ledger records that with the examples' outcomes."""
+    fullness: float = 1.0
+    """Below 1, it has only this share of the live episodes that an update should have, and nothing else."""
 
 
 class Source(Protocol):
@@ -73,7 +75,8 @@ class Batcher:
             await self._changed.wait()
         parts = [await source.take(version) for source in self._sources]
         examples = [example for part in parts for example in part.examples]
-        return Batch(examples, next((part.traffic for part in parts if part.traffic), None))
+        fullness = max((part.fullness for part in parts if part.examples), default=1.0)
+        return Batch(examples, next((part.traffic for part in parts if part.traffic), None), fullness)
 
     async def committed(self, update: Updated) -> None:
         for source in self._sources:

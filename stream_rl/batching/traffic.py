@@ -135,7 +135,8 @@ class TrafficSource:
         ratings = with_ratings({}, lessons.ratings)
         self._ratings, self._silence.start = with_ratings(self._ratings, ratings), silence_from
         self._uncommitted += 1
-        return Batch(lessons.examples(), self._progress(ratings))
+        fullness = min(1.0, (len(turns) + len(silent)) / self._serve.episodes_per_update)
+        return Batch(lessons.examples(), self._progress(ratings), fullness)
 
     async def committed(self, update: Updated) -> None:
         if update.traffic is not None:

@@ -220,10 +220,10 @@ class Learner:
 
     async def _train(self, batcher: Batcher, validator: Validator) -> None:
         train, versions, number = self._config.train, self._versions, self._ledger.version.number
-        hyper = Hyperparameters(self._config.algorithm, train)
         while not (reason := reason_to_end(train, self._ledger)):
             number += 1
             batch = await self._next_batch(batcher, number)
+            hyper = Hyperparameters(self._config.algorithm, train, fullness=batch.fullness)
             async with self._updating:
                 self._reporter.status = "training"
                 self._may_save = False  # if the session ends now, these weights never become a version

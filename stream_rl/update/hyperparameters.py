@@ -19,6 +19,8 @@ class Hyperparameters(msgspec.Struct, frozen=True):
     train: TrainConfig
     one_denominator: bool = False
     """Whether the loss is one mean over the tokens of all objectives. Only stored updates ask for that."""
+    fullness: float = 1.0
+    """That of its batch. Adam's step is as long for one rating as for many, so a trickle would be mostly noise."""
 
     def for_ledger(self) -> dict[str, Any]:
         """A topic never holds an import path. A user's code is recorded by its digest, and a teacher as being one."""
@@ -51,6 +53,9 @@ class Hyperparameters(msgspec.Struct, frozen=True):
 
     def lr_share(self, update: int) -> float:
         """The share of the learning rate that an update gets. The first is number 1, and the last still gets some."""
+        return self._scheduled_share(update) * math.sqrt(self.fullness)
+
+    def _scheduled_share(self, update: int) -> float:
         warm_up = self.train.warmup_updates
         if update <= warm_up:
             return update / (warm_up + 1)

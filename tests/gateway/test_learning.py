@@ -164,6 +164,7 @@ async def test_unrated_episodes_may_have_a_reward_and_a_short_batch_is_trained_i
     (update,) = (await run.ledger()).updates.values()
     taken = [(at.reward, at.is_rated) for one in update.examples for at in one.episodes]
     assert sorted(taken) == [(-1, False), (-1, False), (0, True)]
+    assert update.metrics["lr"] == pytest.approx(0.012 * (3 / 100) ** 0.5)
 
 
 async def test_each_reply_is_trained_at_the_temperature_that_it_was_drawn_with(served, tiny_model):

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 _MOST_BOOST = 10.0
+_SHORT = 4
+"""A longer reply's taper is softened, or the small changes of its many tokens would soon silence it."""
 
 
 def feedback_weights(start: Tensor, sampler: Tensor, advantages: Tensor, starts: Tensor) -> Tensor:
@@ -21,8 +23,8 @@ def feedback_weights(start: Tensor, sampler: Tensor, advantages: Tensor, starts:
     def sums(values: Tensor) -> Tensor:
         return values.new_zeros(int(starts.sum())).index_add(0, replies, values)[replies]
 
-    whole = sums(start)
-    taper = (whole - sums(sampler)).clamp(max=0).exp()
+    whole, length = sums(start), sums(torch.ones_like(start))
+    taper = ((whole - sums(sampler)) / (length / _SHORT).sqrt().clamp(min=1)).clamp(max=0).exp()
     boost = 1 / (1 - whole.exp()).clamp(min=1 / _MOST_BOOST)
-    blame = (start * sums(torch.ones_like(start)) / whole.clamp(max=-1e-30)).clamp(max=1)
+    blame = (start * length / whole.clamp(max=-1e-30)).clamp(max=1)
     return torch.where(advantages < 0, taper * boost * blame, 1.0)

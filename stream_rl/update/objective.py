@@ -41,6 +41,8 @@ def _reinforcement_loss(output: PolicyOutput, row: Row, rule: Rule) -> LossOutpu
 
     algorithm = rule.algorithm
     start, sampler = given("start_logprobs"), given("sampler_logprobs")
+    if row.samples[0].was_cold:  # all that follows compares the two, so they must be at one temperature
+        sampler = start - (given("drawn_logprobs") - sampler)
     untruncated = (start - sampler).exp()
     weights = untruncated.clamp(max=algorithm.max_importance_weight)
     sequences = torch.repeat_interleave(torch.tensor([len(sample.trained) for sample in row.samples])).to(start.device)

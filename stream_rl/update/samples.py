@@ -31,6 +31,11 @@ class Sample:
         """Whether feedback gave its advantages. It then has those as `given`, and `starts`, which marks each reply."""
         return "given" in self.columns
 
+    @property
+    def was_cold(self) -> bool:
+        """Whether it was drawn at a lower temperature than it is trained at, for which it has `drawn_logprobs`."""
+        return "drawn_logprobs" in self.columns
+
 
 def samples_of(
     episode: Episode,

@@ -6,7 +6,7 @@ import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ from stream_rl.update.teacher import load_teacher
 
 # What a rank without a row computes, so that it still takes part in the exchanges.
 _FILLER = pack_row([Sample(np.zeros(2, np.uint32), np.ones(1, np.int64))])
+_COLD_BELOW = 0.7
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ class Updater:
         self._ranks.announce(Call("update", (examples, hyper, number)))
         algorithm, train, rule = hyper.algorithm, hyper.train, rule_for(hyper.algorithm)
         graded = [_graded(example) for example in examples]
+        self._warm_up(graded)
         has_signal = self._credit(examples, graded, rule)
         useful = list(itertools.compress(graded, has_signal))
         count = min(train.minibatches, len(useful))
@@ -153,6 +155,17 @@ class Updater:
                 yield
         finally:
             torch.set_num_threads(usual)
+
+    def _warm_up(self, graded: list[GradedExample]) -> None:
+        """At a low temperature nearly every token is certain and has no gradient. So feedback on it is trained at 1.
+
+        How far the model has moved since can be told only at the temperature that drew the tokens.
+        """
+        cold = [sample for sample in samples_in(*graded) if sample.has_feedback and sample.temperature < _COLD_BELOW]
+        if cold:
+            self._evaluate(self._policy, "drawn", cold)
+        for episode in (episode for example in graded for episode in example):
+            episode.samples[:] = [replace(one, temperature=1.0) if one.was_cold else one for one in episode.samples]
 
     def _credit(self, examples: Sequence[Example], graded: list[GradedExample], rule: Rule) -> list[bool]:
         """Whether each example has signal. One that is imitated always does, and feedback overrides the rule."""
@@ -246,9 +259,9 @@ def _graded(example: Example) -> GradedExample:
     ]
 
 
-def _kind_of(sample: Sample) -> tuple[bool, bool, float]:
+def _kind_of(sample: Sample) -> tuple[bool, bool, bool, float]:
     """A row's samples are alike in these. The order of rows decides how their gradients round."""
-    return sample.objective == "imitate", sample.has_feedback, sample.temperature
+    return sample.objective == "imitate", sample.has_feedback, sample.was_cold, sample.temperature
 
 
 def _denominators(samples: list[Sample], hyper: Hyperparameters) -> Mapping[Objective, int]:

@@ -129,7 +129,7 @@ class Backlog:
                     reasons.add(reason)
                 else:
                     matches.append(match)
-        is_first = standing <= waiting
+        is_first = len(own) == len(waiting)
         if is_first and not matches:
             self._count_as_skipped(reasons)
         return Turn(episode, sorted(matches, key=lambda match: match.piece.offset), is_first) if matches else None

@@ -3,8 +3,8 @@
 .venv/bin/python benchmarks/feedback.py KIND DATA [--calls 2000] [--points 5] [--score-start] [--keep DIR] [key=value …]
 
 DATA is a folder with train.jsonl and test.jsonl, whose rows have a `text` and a one-word `label`. The calls classify
-the first file's texts, and the score is the served model's greedy accuracy on the second's. The run has no held-out
-tasks, so every version is served. JSON lines go to standard output, and what the run prints to standard error.
+the first file's texts, and the score is the served model's greedy accuracy on the second's. Every version is served,
+so that the score is the learner's. JSON lines go to standard output, and what the run prints to standard error.
 """
 
 import argparse
@@ -37,7 +37,7 @@ CALLERS, BATCHES_AHEAD, LONGEST_LIST, PATIENCE = 32, 2, 1000, 300
 SETTINGS = {
     "broker": "embedded",
     "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
-    "serve": {"reward_window": 2},
+    "serve": {"reward_window": 2, "promote": "always"},
     "train": {"updates": None, "lr": 5e-5},
 }
 Json = dict[str, Any]

@@ -20,10 +20,12 @@ from stream_rl.rollout import user_code
 from stream_rl.rollout.program import Program
 from stream_rl.runtime.errors import StreamRLError
 from stream_rl.stream import events, ledger_events
+from stream_rl.stream.canary import Canary, Vote
 from stream_rl.stream.events import Try
 from stream_rl.stream.examples import LivePointer, Outcome
 from stream_rl.stream.live_events import LIVE, Replied, Stamp, Tick
-from stream_rl.stream.requests import CONTROL, RollBack
+from stream_rl.stream.requests import CONTROL, Promote, RollBack
+from stream_rl.stream.scores import Best, Scores
 from stream_rl.stream.source_states import DataSetProgress, DeadLettersState, TasksState
 from stream_rl.stream.traffic_state import FeedbackState, TrafficProgress, TrafficState
 from stream_rl.update.checkpoints import Checkpoints
@@ -73,11 +75,11 @@ SAMPLES_2 = [
 ACCOUNT = TrafficProgress(9, 600.0, 3, rated=1, skipped={"unrated": 2}, silence_from=9, closes=True)
 RESULTS = TrafficState().results | {"trained": 1}
 SERVED = Outcome("e", "traffic", "reinforce", "traffic", "trained", [LivePointer([4, 8], Sampling(), 1.0, None)])
-VERDICT = ledger_events.Verdict(3, True, 0.9, 0.8, 100, schema=2)
+VERDICT = ledger_events.Verdict(3, "promoted", 0.9, 0.8, 100, schema=2)
 SERVING = ledger_events.RunState(
     latest=made.version(3, FILES),
     traffic=TrafficState(9, 0, 9, 9, [(9, 600.0)], episodes=3, rated=1, results=RESULTS, abandoned=[(0, 2)]),
-    gate=ledger_events.GateState(made.version(3, FILES), VERDICT, 3, 0),
+    gate=ledger_events.GateState(made.version(3, FILES)),
 )
 LIVE_SAMPLES = {
     LIVE: [Replied("e", "chatcmpl-1", "thread", 0, SAMPLES["STEPS"][1].step, 0.5), Tick()],
@@ -108,9 +110,14 @@ REFUSED = ledger_events.Refused("request", "why")
 READ_ON = TrafficProgress(9, 60.0, 3, 2, {"expired": 1}, 8, {"replaced": [1], "too_old": [4]}, 2, 1, 5, {"": [1.0]})
 WAITING = FeedbackState.of(8, [6, 7], 4, 2)
 (LEARNING := TrafficState()).count(READ_ON)
+SCORES, BEST = Scores([0.5, 1.0], 0.0, 1.0, False), Best(2, [0.5, 0.75], 4, 0.2, 0.0, 1.0, True)
+(CANARY := Canary(3, 0.2)).add([Vote(3, True, 1.0, "user"), Vote(3, False, -0.5)])
+TRYING = ledger_events.GateState(
+    made.version(2), BEST, "ab", [SCORES], 4, BEST, 1, 2, made.version(3, FILES), CANARY, BEST
+)
 SAMPLES_3 = {
-    CONTROL: [RollBack("request", "best")],
-    LIVE: [Replied("e", "chatcmpl-1", "chain", 0, SAMPLES["STEPS"][1].step, 0.5, Sampling(0.7), 1, 2, "user")],
+    CONTROL: [RollBack("request", "best"), Promote("request", 3)],
+    LIVE: [Replied("e", "chatcmpl-1", "chain", 0, SAMPLES["STEPS"][1].step, 0.5, Sampling(0.7), 1, 2, "user", 3)],
     ledger_events.LEDGER: [
         ledger_events.Updated(
             made.version(1, FILES),
@@ -124,10 +131,17 @@ SAMPLES_3 = {
             {},
             traffic=READ_ON,
         ),
-        ledger_events.Skipped(READ_ON),
+        ledger_events.Skipped(replace(READ_ON, votes=[Vote(3, True, 1.0, "user")])),
+        ledger_events.Validated(3, {}, SCORES),
+        ledger_events.Revalidated(3, 1, SCORES),
+        ledger_events.Verdict(3, "passed", 0.75, 0.5, 4, best=BEST, compared_with=BEST),
+        ledger_events.CanaryStarted(3, 0.2),
+        ledger_events.Verdict(3, "withdrawn", -0.4, -0.05, 2, "canary", "why", canary=CANARY),
+        ledger_events.Verdict(3, "promoted", by="hand", request="request", published=made.version(3, FILES)),
+        ledger_events.RolledBack(made.version(4, FILES), 1, [], "", is_served=False),
         REFUSED,
         ledger_events.RunSnapshot(
-            replace(SERVING, last_answer=REFUSED, traffic=LEARNING),
+            replace(SERVING, last_answer=REFUSED, traffic=LEARNING, gate=TRYING),
             TASKS,
             DeadLettersState(1, {0: 1}, [("t", 0, 4)]),
             12,

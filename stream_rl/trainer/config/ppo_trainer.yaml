@@ -128,6 +128,8 @@ serve:
   feedback_days: 30.0
   spool: ''
   spool_bytes: 1073741824
+  promote: checked
+  canary: null
 learner:
   max_tokens_per_row: 4096
   activation_checkpointing: null

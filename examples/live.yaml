@@ -7,9 +7,9 @@ model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
 serve: {port: 8000, reward_window: 5}
 
 # The gate: a worker runs the application on held-out tickets, and a version that does worse is not served.
+# Without these two lines, a canary would decide by the users' feedback.
 agent: {run: "ticket_router.py:solve", reward_fn: "ticket_router.py:reward"}
 data: {val: tickets.jsonl}
-validation: {temperature: 0}
 
 rollout: {max_response_length: 16}
 train: {updates: null, lr: 5.0e-5, val_every: 2}

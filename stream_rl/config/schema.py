@@ -171,7 +171,8 @@ class RolloutConfig(Section, frozen=True):
     tensor_parallel: Count = 1
     """How many GPUs each vLLM server gets that a worker starts."""
     gpu_memory: Share | None = None
-    """The share of a GPU's memory that this server takes. By default it is 0.9, or 0.3 beside the learner."""
+    """The share of a GPU's memory that this server takes. By default it is 0.9, or 0.3 beside the learner. A gateway's
+    two servers take half of it each."""
     vllm_args: list[str] = []
     """Further arguments for this server, as in `[--max-num-seqs=512]`."""
 

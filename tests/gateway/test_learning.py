@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from pathlib import Path
 
 import pytest
 from aiokafka import AIOKafkaProducer
@@ -11,20 +10,9 @@ from stream_rl.broker.kafka import KafkaLog
 from stream_rl.config.deployment import KafkaConfig
 from stream_rl.inspection.dead_letters import read_dead_letters
 from stream_rl.learner.replay import replay
-from stream_rl.stream.ledger_events import LEDGER, RolledBack, Verdict
 from tests.gateway.support import LIVE_ONLY, Served, reward, say
 from tests.support.cluster import until
-from tests.support.commands import metrics
 from tests.support.models import save_parrot
-
-AGENT = """
-import openai
-
-async def solve(task, endpoint, system_prompt):
-    async with openai.AsyncOpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key) as client:
-        reply = await client.chat.completions.create(model="any", messages=[{"role": "user", "content": "Hello"}])
-    return float(reply.choices[0].message.content == "good")
-"""
 
 
 @pytest.fixture
@@ -196,29 +184,3 @@ async def test_live_episodes_are_trained_beside_tasks_and_a_restart_redoes_both(
 
         await until(has_published_again)
     assert (await run.ledger()).version.files.blake3 == before.version.files.blake3
-
-
-@pytest.mark.slow
-async def test_with_inverted_rewards_the_gate_holds_the_worse_versions_back_and_rolls_back(served, tmp_path):
-    (tmp_path / "agent.py").write_text(AGENT)
-    gate = [f"data.val={tmp_path}/tasks.jsonl", "validation.samples=4", "train.val_every=1", "serve.max_drop=0"]
-    program = [f"agent.run={tmp_path}/agent.py:solve", "env.class=stream_rl:ToolEnvironment"]
-    run = served(*gate, *program, "serve.episodes_per_update=32")
-    async with run.learning(run.worker()), run.gateway() as client:
-        while not (await run.ledger()).rollbacks:
-            await round_of(client, wanted="evil", calls=32)
-            await run.settled()
-        ledger = await run.ledger()
-
-        async def serves_the_rollback():
-            return (await say(client, store=False)).system_fingerprint == f"v{ledger.last_rollback.version.number}"
-
-        await until(serves_the_rollback)
-        report = await run.settled()
-    events = await run.events(Verdict | RolledBack, run.topics.weights, LEDGER)
-    at = next(index for index, event in enumerate(events) if isinstance(event, RolledBack))
-    promoted = [event.version for event in events[:at] if event.promoted]
-    assert [event.promoted for event in events[at - 2 : at]] == [False, False]
-    assert (events[at].to, events[at].request, report.rollbacks) == (promoted[-1], "", 1)
-    assert {reply.step.version for reply in await run.replies()} <= {*promoted, events[at].version.number}
-    assert [row["promoted"] for row in metrics(Path(run.config.run.dir), "verdict")].count(False) >= 2

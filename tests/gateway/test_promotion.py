@@ -1,6 +1,5 @@
 """Which versions are served, with a real learner, worker and gateway, on a model that says one of two words."""
 
-import asyncio
 import shutil
 from pathlib import Path
 
@@ -86,16 +85,18 @@ async def test_the_canary_alone_promotes_a_better_version_and_withdraws_a_worse_
     assert (await run.ledger()).last_rollback.to == [one.version for one in verdicts if one.promoted][-1]
 
 
-async def test_a_damaged_checkpoint_of_the_promoted_version_neither_changes_what_is_served_nor_traps_the_run(
-    served, gate
-):
+async def test_a_damaged_checkpoint_neither_changes_what_is_served_nor_traps_the_run(served, gate):
+    def has_rolled_back(ledger):
+        """Meanwhile the promoted version's checkpoint is damaged, whichever that is."""
+        folder = RunFolder(run.config).checkpoints / f"{ledger.served.number:06d}"
+        if folder.exists():
+            shutil.copy(folder / "optimizer.safetensors", folder / "model.safetensors")
+        return ledger.rollbacks
+
     async with (run := served(*gate)).learning(run.worker()), run.gateway() as client:
         await play_until(run, client, lambda ledger: ledger.served.number)
-        promoted = (await run.ledger()).served.number
-        folder = RunFolder(run.config).checkpoints / f"{promoted:06d}"
-        await until(lambda: asyncio.to_thread(folder.exists))
-        shutil.copy(folder / "optimizer.safetensors", folder / "model.safetensors")
-        await play_until(run, client, lambda ledger: ledger.rollbacks, wanted="evil")
-        ledger = await run.ledger()
+        await play_until(run, client, has_rolled_back, wanted="evil")
+        ledger, verdicts = await run.ledger(), await run.events(Verdict, run.topics.weights, LEDGER)
+        promoted = [one.version for one in verdicts if one.promoted][-1]
         assert (ledger.last_rollback.is_served, ledger.served.number) == (False, promoted)
         await play_until(run, client, lambda ledger: ledger.served.number > promoted)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 
 from stream_rl.broker.log import OutageError
+from stream_rl.stream.requests import Promote, RollBack
 
 SESSION_TIMEOUT = 0.4
 
@@ -30,9 +31,9 @@ class Connection:
         elif world.strikes("sigterm", risk):
             process.task.cancel()
         elif world.strikes("rollback", risk * 0.3):
-            world.ask_for_a_rollback()
+            world.ask(world.rng.choice([RollBack, RollBack, Promote]))
         elif world.strikes("lost weights", risk * 0.3):
-            world.disk.files.clear()
+            world.disk.lose(world.disk.files)
         await process.thawed.wait()
         if process.dead or now() < max(world.away_until, process.away_until) or world.strikes("outage", risk):
             raise OutageError("The simulated broker is away.")
@@ -89,7 +90,7 @@ class Writer:
                 world.copies.add((part[0].topic, *await self.inner.write(part)))
                 world.archive(part)
             offsets += await self.inner.write(part)
-            world.archive(part)
+            world.archive(part, connection.process)
         if self.transactional_id:  # Kafka finishes one transaction before it takes the next
             places = reversed([((m.topic, m.partition or 0), at) for m, at in zip(messages, offsets, strict=True)])
             world.unmarked = {place: (at, now() + world.rng.choice([0, 0, 0.2])) for place, at in places}
@@ -115,6 +116,8 @@ class Reader:
             await self.connection.process.thawed.wait()
             return []
         await self.connection.cross(0.2)
+        if self.topic == self.connection.world.topics.weights:
+            await asyncio.sleep(self.connection.process.lags_until - now())
         rng, fetched = self.connection.world.rng, self.fetched
         order = {partition: rng.random() for partition in sorted({record.partition for record in fetched})}
         fetched.sort(key=lambda record: order[record.partition])

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 from stream_rl.episodes import TOKEN, pack
 from stream_rl.gateway.recorder import PATIENCE
-from stream_rl.stream.ledger_events import LEDGER, RolledBack, Skipped, Updated
+from stream_rl.stream.ledger_events import LEDGER, RolledBack, RunOpened, Skipped, Updated, Verdict
 from stream_rl.stream.live_events import LIVE, Replied, event_time
 from tests.simulation.users import WINDOW
 
@@ -75,10 +75,18 @@ class Promises:
 
     def read_outcomes(self):
         """For each piece of feedback that has an outcome, that and the version that the run had by then."""
-        outcomes, cases, version, waiting, self.rollbacks = {}, set(), 0, 0, []
+        outcomes, cases, version, waiting, self.abandoned, self.ever_abandoned = {}, set(), 0, 0, set(), set()
+        promoted, is_gated = 0, False
         for event in (LEDGER.decode(record.value) for record in self.records(self.world.topics.weights)):
             version = event.version.number if isinstance(event, Updated | RolledBack) else version
-            self.rollbacks += [range(event.to + 1, version)] if isinstance(event, RolledBack) else []
+            if isinstance(event, RolledBack):  # what led to a version that stays in service is not abandoned
+                self.abandoned |= set(range((event.to if event.is_served else max(event.to, promoted)) + 1, version))
+                self.ever_abandoned |= self.abandoned
+                promoted = version if event.is_served else promoted
+            elif isinstance(event, Verdict) and event.promoted:
+                self.abandoned.discard(promoted := event.version)
+            elif isinstance(event, RunOpened) and event.gate and not is_gated:
+                promoted, is_gated = version, True
             if not isinstance(event, Updated | Skipped) or event.traffic is None:
                 continue
             served = [one for one in getattr(event, "examples", ()) if one.source == "traffic"]
@@ -124,7 +132,7 @@ class Promises:
     def check_example(self, example, pointer, until):
         answers, pieces = [self.replies[at] for at in pointer.offsets], [self.pieces[at] for at in pointer.feedback]
         assert {one.call.episode for one in answers} == {example.id} and len(set(answers)) == len(answers)
-        assert not any(one.version in span for one in answers for span in self.rollbacks), "an abandoned reply was used"
+        assert not any(one.version in self.abandoned for one in answers), "an abandoned reply was used"
         if example.result == "failed" and example.reason != "it broke":  # a freeze may put a window between two steps
             assert self.is_trimmed(example.id) or self.world.frozen_for, example.reason
         if not pieces:
@@ -180,7 +188,7 @@ class Promises:
             case "replaced":
                 return "id" in piece.fields or list(self.pieces.values()).count(piece) > 1
             case "abandoned":
-                return any(one in span for one in versions for span in self.rollbacks)
+                return any(one in self.ever_abandoned for one in versions)
             case "too_old":  # the next batch is chosen while an update is under way
                 return self.serve.max_age is not None and version + 1 - min(versions) > self.serve.max_age
         return False

@@ -48,7 +48,7 @@ def test_the_promises_hold_through_every_kind_of_fault():
 def test_weights_that_are_lost_during_a_validation_are_published_again(monkeypatch):
     async def lose_them(self, version, *rest, admit=TaskSource.admit_validation):
         if version == UPDATES:
-            self._log.world.disk.files.clear()
+            self._log.world.disk.lose(self._log.world.disk.files)
             lost.append(version)
         await admit(self, version, *rest)
 

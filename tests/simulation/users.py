@@ -32,6 +32,7 @@ class Answer:
     tokens: bytes
     version: int
     time: float
+    trial: int | None
     is_promised: bool = False
 
 
@@ -61,7 +62,7 @@ class Users:
         self.calls, self.pieces, self.afterthoughts = [], [], []
 
     async def run(self):
-        await run_all([self.user("ann"), self.user("bob"), self.hold_transactions()])
+        await run_all([self.user("ann"), self.user("bob"), self.crowd(), self.hold_transactions()])
         await asyncio.gather(*self.afterthoughts)
 
     async def user(self, name):
@@ -80,6 +81,22 @@ class Users:
                     messages += [rng.choice(call.answers).text, "\0", "!"]
                     if way not in ("early", "never"):
                         self.afterthoughts.append(asyncio.create_task(self.react(call, way)))
+
+    async def crowd(self):
+        """Where there is a canary, many more rate one reply each, and agree on most candidates."""
+        world, rng = self.world, self.rng
+        has_canary = world.config.serve.canary_share(has_held_out_tasks=bool(world.data.val))
+        for visit in range(rng.choice([15, 40]) if has_canary else 0):
+            await asyncio.sleep(rng.choice([0.02, 0.1, 0.3]))
+            self.calls.append(call := Call(f"chatcmpl-{len(self.calls)}", f"crowd-{visit}", len(self.calls)))
+            gateway = await self.gateway()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PATIENCE):
+                    await gateway.answer(call, ["?"], 1)
+                answer = call.answers[0]
+                liking = 0 if answer.trial is None else [1, 1, -1, -1, 0][world.promotion.weights(answer.trial) % 5]
+                rating = (liking if answer.version == answer.trial else -liking) or rng.choice([-1, 1])
+                await self.send("once", target=call.id, reward=rating)
 
     async def react(self, call, way):
         rng = self.rng

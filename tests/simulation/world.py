@@ -27,6 +27,7 @@ from tests.simulation import doubles
 from tests.simulation.clock import VirtualLoop
 from tests.simulation.network import SESSION_TIMEOUT, Connection
 from tests.simulation.promises import Promises
+from tests.simulation.promotion import Promotion, quick_canaries
 from tests.simulation.traffic import Gateway, Service
 from tests.simulation.transactions import TransactionalLog, Transactions
 from tests.simulation.users import WINDOW
@@ -58,6 +59,7 @@ def simulate(seed):
         mock.patch("stream_rl.batching.feedback.indexer._SAVE_EVERY", WINDOW),
         asyncio.Runner(loop_factory=VirtualLoop) as runner,
         mock.patch("stream_rl.worker.attempt.retell", doubles.retell),
+        quick_canaries(),
     ):
         runner.run((world := World(seed, Path(folder))).run())
     return world
@@ -66,6 +68,7 @@ def simulate(seed):
 class Process:
     def __init__(self, world, role):
         self.world, self.role, self.away_until = world, role, 0.0
+        self.lags_until = self.cannot_load_until = 0.0
         self.dead, self.member, self.thawed = False, None, asyncio.Event()
         self.thawed.set()
         self.task = asyncio.create_task(getattr(world, role)(Connection(world, self)))
@@ -115,8 +118,11 @@ class World:
         self.service = Service(self) if seed % 2 else None
         self.index = folder / "index" if self.service and rng.random() < 0.5 else None
         """Without a folder, every session of a learner builds its index anew."""
+        has_held_out_tasks = rng.random() < 0.5
         if self.service:
             settings["serve"] = {
+                "promote": rng.choice([*["checked"] * 4, "manual", "always"]),
+                "canary": rng.choice([0, 0.5] if has_held_out_tasks else [None, 0.5, 0.5]),
                 "port": rng.choice([None, 8000]),
                 "reward_window": WINDOW,
                 "episodes_per_update": rng.choice([2, 4]),
@@ -124,6 +130,8 @@ class World:
                 "unrated": rng.choice(["auto", "skip", 0.0]),
                 "spool_bytes": rng.choice([2**11, 2**20, 2**20]),
             }
+            if settings["serve"]["promote"] != "checked":
+                del settings["serve"]["canary"]
             settings["train"] |= {"batch_timeout": 1, "updates": None}
         self.config = msgspec.convert(settings, Config)
         self.topics, self.disk = Topics(self.config.run.name), doubles.Disk()
@@ -135,31 +143,37 @@ class World:
         kinds = ["replayable", "replayable", "not replayable", "random", "flaky", "slow"]
         tasks = [msgspec.json.encode({"steps": rng.randint(1, 3), "kind": rng.choice(kinds)}) for _ in range(5)]
         shown = [b'{"n":%d}' % n for n in range(4 * (seed % 4 == 2))]
-        self.data = RunData([] if self.service else [TrainingTasks(tasks)], tasks[: rng.randint(0, 1)], shown)
+        self.data = RunData([] if self.service else [TrainingTasks(tasks)], tasks[:has_held_out_tasks], shown)
         self.tasks = tasks[: rng.choice([0, 1, 5])]
         self.unmarked = {}
         """For each partition of the last transaction, its first offset, and when readers get that."""
         self.rates = {fault: rng.choice([0, 0.003, 0.015]) for fault in FAULTS}
-        self.struck, self.processes, self.timers, self.requests = Counter(), [], [], []
+        self.struck, self.processes, self.timers, self.requests = Counter(), [], [], {}
+        self.promotion = Promotion(self)
 
     def strikes(self, fault, risk=1.0):
         hit = self.struck.total() < MOST_FAULTS and self.rng.random() < self.rates[fault] * risk
         self.struck[fault] += hit
         return hit
 
-    def archive(self, messages):
+    def archive(self, messages, writer=None):
         for message in messages:
             self.whole_log._append(message)
+            if message.topic == self.topics.weights:
+                self.promotion.add(event := ledger_events.LEDGER.decode(message.value))
+                if self.service:
+                    self.service.meddler.strike_after(event, writer)
 
     def append(self, topic, value):
         """As a producer that is no part of the run."""
         self.archive([message := Message(topic, value)])
         return self.log._append(message)
 
-    def ask_for_a_rollback(self):
+    def ask(self, kind, version=None):
         """Some requests name a version without a checkpoint, and some are written twice."""
-        request = RollBack(str(self.rng.random()), str(self.rng.choice([*self.disk.checkpoints, 99])))
-        self.requests.append(request.id)
+        version = self.rng.choice([*self.disk.checkpoints, 999]) if version is None else version
+        request = kind(str(self.rng.random()), str(version) if kind is RollBack else version)
+        self.requests[request.id] = request
         for _ in range(self.rng.choice([1, 1, 2])):
             self.log._append(Message(self.topics.control, CONTROL.encode(request)))
 
@@ -180,7 +194,7 @@ class World:
     async def learner(self, log):
         if self.index and self.index.exists() and self.strikes("lost index", risk=50):
             self.index = self.index.with_name(f"{self.index.name}-again")
-        parts = doubles.Backend(self.disk, log), self.data, doubles.Reporter(), doubles.encode_correction
+        parts = doubles.Backend(self.disk, log), self.data, doubles.Reporter(self.disk), doubles.encode_correction
         try:
             await Learner(self.config, log, "run", *parts, self.index).run(self.rng.choice([0, 2]))
         except StreamRLError as error:
@@ -230,7 +244,7 @@ class World:
     async def check(self):
         report, trimmed = [await audit(log, self.topics, self.config.serve) for log in (self.whole_log, self.log)]
         promises = Promises(self) if self.service else None
-        self.struck.update(promises.check() if promises else ())
+        self.struck.update(self.promotion.cases | (promises.check() if promises else set()))
         assert not report.breaches and not trimmed.breaches, report.breaches + trimmed.breaches
         counts = ("published", "trained", "no_signal", "failed", "pending", "version", "rollbacks", "failure_reasons")
         assert [getattr(trimmed, name) for name in counts] == [getattr(report, name) for name in counts]
@@ -250,9 +264,6 @@ class World:
                 validated.append(event.version)
             elif isinstance(event, ledger_events.RolledBack):
                 self.struck["gate rollback"] += not event.request
-                assert event.request or (self.service and self.data.val), (
-                    "the log no longer holds what a restart needed"
-                )
                 weights.append(weights[event.to])
             elif isinstance(event, ledger_events.Updated):
                 updated.append(event.version.number)
@@ -264,7 +275,7 @@ class World:
                 weights.append(doubles.trained(weights[-1], groups) if has_gradient else weights[-1])
             if isinstance(event, ledger_events.Updated | ledger_events.RolledBack | ledger_events.RunOpened):
                 assert event.version.probe.logprobs == weights[-1:], "the weights are not those of the ledger's batches"
-        assert answers == self.requests[: len(answers)], "a request was passed over, or answered twice"
+        assert answers == list(self.requests)[: len(answers)], "a request was passed over, or answered twice"
         if self.service:
             return
         assert self.disk.checkpoints[report.version] == weights[-1], "the final weights are not the published ones"

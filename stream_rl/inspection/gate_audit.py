@@ -144,7 +144,7 @@ class GateCheck:
         else:
             self._canary = None
         if verdict.result == "withdrawn":
-            self._failures = self._patience
+            self._failures = self._patience if verdict.by == "gate" else self._failures + _PATIENCE
         elif verdict.result == "promoted":
             self._failures, self._patience, self._is_unserved = 0, _PATIENCE, verdict.version != self._newest
             earlier = verdict.published.weights if verdict.published else self._candidates_weights

@@ -67,8 +67,8 @@ class Recovery:
             if not has_all_steps:
                 raise RecordsGoneError("The log no longer holds the steps of the groups that are open.")
             await self._redo(restored)
-        except RecordsGoneError as error:
-            if not restored and self._ledger.version.files is not None:
+        except (RecordsGoneError, DamagedCheckpointError) as error:  # the checkpoint is one that a rollback copied
+            if isinstance(error, RecordsGoneError) and not restored and self._ledger.version.files is not None:
                 raise
             if self._ledger.gate is not None:  # a rollback's version is served, so it must be one that has passed
                 logger.warning("%s", error)
@@ -124,10 +124,17 @@ class Recovery:
         try:
             await self._roll_back(tasks, to, request="")
         except DamagedCheckpointError as error:
-            logger.warning("%s The learner goes back to the checkpoint before it.", error)
+            logger.warning("%s The learner goes back to an earlier checkpoint.", error)
             can_be_beaten = gate.best is not None or opened.detectable_fall is None
             stays = can_be_beaten and await self._can_be_served(gate.promoted)
-            await self._roll_back(tasks, await self._backend.restore(to), request="", is_served=not stays)
+            await self._roll_back(tasks, await self._checkpoint_before(to), request="", is_served=not stays)
+
+    async def _checkpoint_before(self, number: int) -> int:
+        """The newest whole one that the run has not abandoned. Those just before a rollback hold what it fled from."""
+        await self._backend.restore(0)  # or the weights in memory, which may have no checkpoint, would count as one
+        while (number := await self._backend.restore(number - 1)) and self._ledger.traffic.is_abandoned(number):
+            pass
+        return number
 
     async def _redo(self, restored: int) -> None:
         """Train again on the batches between the checkpoint and the ledger's version, publishing nothing."""

@@ -77,6 +77,7 @@ def _take_verdict(gate: GateState, verdict: Verdict, latest: Version) -> None:
     if verdict.result == "refused" and gate.best:
         gate.best = replace(gate.best, was_missed=True)
     if verdict.result == "withdrawn":
-        gate.failures = gate.patience
+        # A learner that could not go back to the promoted version has more patience, so that it can catch up with it.
+        gate.failures = gate.patience if verdict.by == "gate" else gate.failures + GateState(promoted).patience
     elif verdict.result == "promoted":
         gate.promoted, gate.patience, gate.failures = promoted, GateState(promoted).patience, 0

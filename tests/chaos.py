@@ -2,6 +2,7 @@
 
 The run trains on tasks and on the traffic of its gateway, whose ratings are early, late, repeated or for nothing, and
 whose users also correct and compare replies. Another producer holds a transaction open on `rewards` for a while.
+Versions pass the gate and then a canary, and one candidate is promoted by hand across a learner's death.
 
 make chaos ARGS="--kills 300 --seed 0"     on three real brokers
 make chaos ARGS="--kills 20 --embedded"    on the broker that `train` runs itself
@@ -26,6 +27,7 @@ from aiokafka import AIOKafkaProducer
 from stream_rl.config import load_config
 from stream_rl.runtime.processes import free_port
 from stream_rl.stream.connection import visit_run
+from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.topics import Topics
 from tests.support import ROOT, models
 from tests.support.brokers import Brokers
@@ -48,7 +50,7 @@ def write_config(folder, broker, port):
         "env": {"class": f"{ROOT}/tests/support/games.py:LetterGame", "args": {"turns": 4, "pause": 0.1}},
         "data": {"train": str(folder / "tasks.jsonl"), "holdout": 4},
         "rollout": {"workers": 2, "group_size": 4, "max_staleness": 2, "max_response_length": 400},
-        "serve": {"port": port, "reward_window": WINDOW, "max_drop": 1},
+        "serve": {"port": port, "reward_window": WINDOW, "max_drop": 1, "canary": 0.5},
         "train": {"updates": None, "groups_per_update": 3, "lr": 1e-4, "checkpoint_every": 7, "val_every": 9},
     }
     (folder / "config.yaml").write_text(json.dumps(config))
@@ -137,6 +139,14 @@ class Chaos:
             users.wait_for_replies(6)
             self.kill(train, "serve")
 
+    def promote_a_candidate(self, train, users, config):
+        """Users get both versions first. The request is made while the learner is down."""
+        while not (canary := asyncio.run(read_ledger(config)).canary):
+            self.progress(train)
+        users.wait_for_replies(24)
+        self.kill(train, "learner")
+        stream_rl("promote", self.run, "--version", canary.version)
+
     async def hold_feedback_back(self, train, users, config):
         """One transaction is aborted. The next stays open for two windows and a learner's death, and commits."""
         topic = Topics(config.run.name).rewards
@@ -158,6 +168,11 @@ class Chaos:
                 numbers.add(feedback["number"])
 
 
+async def read_ledger(config):
+    async with visit_run(config) as log:
+        return await Ledger.read(log, Topics(config.run.name), history=False)
+
+
 async def check(users, config):
     async with visit_run(config) as log:
         return await users.check(log, Topics(config.run.name))
@@ -169,6 +184,7 @@ def main(folder, kills, seed, brokers=None):
     chaos, began = Chaos(folder, seed, brokers), time.monotonic()
     with started("train", config, output=chaos.output) as train:
         chaos.strike(train, kills)
+        chaos.promote_a_candidate(train, users, load_config(chaos.run))
         chaos.strand_a_spool(train, users)
         asyncio.run(chaos.hold_feedback_back(train, users, load_config(chaos.run)))
         chaos.progress(train)
@@ -189,6 +205,7 @@ def main(folder, kills, seed, brokers=None):
     assert report["version"] == updates and report["max_staleness"] <= 2
     assert report["trained"] + report["no_signal"] + report["failed"] == 3 * (updates - report["rollbacks"])
     assert report["failure_reasons"] == {} and report["rollbacks"]
+    assert [row["by"] for row in metrics(chaos.run, "verdict")].count("hand") == 1
     rows = metrics(chaos.run, "train") + metrics(chaos.run, "rollback")
     assert sorted(row["update"] for row in rows) == list(range(1, updates + 1))
     hashing = os.environ | {"PYTHONHASHSEED": "random"}  # forked processes would share one seed

@@ -3,7 +3,7 @@
 import asyncio
 
 from stream_rl.stream.ledger_events import CanaryStarted, Revalidated, RolledBack, Validated, Verdict
-from stream_rl.stream.requests import Promote
+from stream_rl.stream.requests import Promote, RollBack
 from tests.simulation.network import now
 
 _MOST_KILLS = 4
@@ -18,25 +18,35 @@ class Meddler:
         """The learner dies before it hears that this record is written. A new candidate meets trouble of its own."""
         world, rng = self.world, self.rng
         is_a_step = isinstance(event, Validated | Revalidated | Verdict | CanaryStarted | RolledBack)
-        if is_a_step and self.kills_left and rng.random() < (0.4 if isinstance(event, Verdict) else 0.15):
+        if is_a_step and self.kills_left and rng.random() < (0.4 if isinstance(event, Verdict | RolledBack) else 0.15):
             self.kills_left -= 1
             learner.kill()
             world.promotion.cases.add(f"killed after {getattr(event, 'result', type(event).__name__)}")
-        if isinstance(event, CanaryStarted) and rng.random() < 0.4:
+        if isinstance(event, Verdict) and rng.random() < 0.15:
+            self.damage_the_promoted()
+        elif isinstance(event, RolledBack) and rng.random() < 0.5:  # before the new version has a checkpoint
+            self.damage(event.to)
+        elif isinstance(event, CanaryStarted) and rng.random() < 0.4:
             rng.choice([self.lag, self.block_loads, self.freeze, self.lose_the_candidate, self.damage_the_promoted])()
 
     async def run(self):
         for _ in range(self.rng.randint(0, 3)):
             await asyncio.sleep(self.rng.uniform(1, 5))
             if self.world.promotion.newest is not None:
-                self.rng.choice([self.promote, self.promote, self.damage_the_promoted, self.lag])()
+                self.rng.choice([self.promote, self.promote, self.roll_back, self.damage_the_promoted, self.lag])()
 
     def promote(self):
         promotion = self.world.promotion
         self.world.ask(Promote, self.rng.choice([promotion.newest, promotion.candidate, promotion.promoted, None]))
 
+    def roll_back(self):
+        self.world.ask(RollBack, max(self.world.disk.checkpoints))
+
     def damage_the_promoted(self):
-        disk, number = self.world.disk, self.world.promotion.promoted
+        self.damage(self.world.promotion.promoted)
+
+    def damage(self, number):
+        disk = self.world.disk
         if number and number in disk.checkpoints and self.world.promotion.is_gated:
             disk.damaged.add(number)
             disk.losses += 1

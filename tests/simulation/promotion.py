@@ -44,6 +44,8 @@ class Promotion:
         """`trials` has each candidate's share, and the version that it was tried against."""
         self.newest = self.promoted = self.candidate = None
         self.is_gated = self.has_ended = self.has_failed = self.is_measured = False
+        self.abandoned, self.originals = set(), {}
+        """`originals` has the version that each rollback copied."""
         self.excused = 0
         """How many rollbacks had no cause but what the disk has lost."""
 
@@ -62,7 +64,9 @@ class Promotion:
                 if not event.request:
                     self.check_rollback(event)
                 self.is_measured &= not event.is_served or (not event.request and event.to == self.promoted)
-                self.candidate, self.has_failed = None, False
+                kept = event.to if event.is_served else max(event.to, self.promoted)
+                self.abandoned.update(range(kept + 1, event.version.number))
+                self.candidate, self.has_failed, self.originals[event.version.number] = None, False, event.to
                 self.take(event.version, is_served=event.is_served)
             case CanaryStarted():
                 assert self.candidate is None and self.world.config.serve.promote == "checked", "a canary out of turn"
@@ -102,6 +106,7 @@ class Promotion:
         self.is_measured |= bool(verdict.compared_with or (verdict.best and verdict.promoted))
         if verdict.promoted:
             self.promoted = number
+            self.abandoned.discard(number)
             self.may_answer.add(number)
 
     def has_files(self, number):
@@ -109,7 +114,10 @@ class Promotion:
 
     def check_checkpoints(self):
         for number in {self.promoted, self.candidate} - {None} if self.is_gated else ():
-            assert number in self.disk.checkpoints, f"version {number} is held by gateways and has no checkpoint"
+            is_lost = self.originals.get(number) in self.disk.damaged  # before its copy could be saved
+            assert number in self.disk.checkpoints or is_lost, (
+                f"version {number} is held by gateways and has no checkpoint"
+            )
 
     def check_rollback(self, event):
         """One that the learner decides on needs a cause of its own, and leaves the served weights as they are."""
@@ -121,6 +129,7 @@ class Promotion:
         if event.to != self.promoted:
             is_damaged = self.promoted in self.disk.damaged or self.promoted not in self.disk.checkpoints
             assert is_damaged, "the run went back to another version than the promoted one"
+            assert event.to not in self.abandoned, "the run went back to weights that it had abandoned"
             can_stay = self.has_files(self.promoted) and (self.is_measured or not self.world.data.val)
             assert not (event.is_served and can_stay), "a damaged checkpoint changed what is served"
             self.cases.add("served past a damaged checkpoint" if not event.is_served else "lost the promoted version")

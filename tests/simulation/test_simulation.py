@@ -2,6 +2,7 @@ import asyncio
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from stream_rl.batching.demonstrations import Demonstrations
 from stream_rl.batching.feedback import backlog
@@ -13,13 +14,18 @@ from stream_rl.batching.tasks import TaskSource
 from stream_rl.broker.log import OutageError
 from stream_rl.broker.memory import MemoryLog
 from stream_rl.broker.ordered import OrderedWriter
+from stream_rl.gateway.assignment import Assignment, Held
 from stream_rl.gateway.delivery import Delivery
+from stream_rl.gateway.model import ServedModel
 from stream_rl.learner import checkpointing
+from stream_rl.learner.promoter import Promoter
 from stream_rl.learner.recovery import Recovery
 from stream_rl.runtime.errors import StreamRLError
+from stream_rl.stream.canary import Canary
 from stream_rl.stream.inbox import Inbox
 from stream_rl.stream.leadership import Leadership
 from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.ledger_events import CanaryStarted, GateState, Probe, RolledBack, Verdict, Version
 from stream_rl.stream.requests import Requests
 from stream_rl.stream.snapshots import trim
 from stream_rl.worker.claims import Claim
@@ -42,7 +48,27 @@ def test_the_promises_hold_through_every_kind_of_fault():
         "trimming",
         "gate rollback",
         "refused request",
+        *(f"gate {result}" for result in ("promoted", "passed", "refused")),
+        *(f"canary {result}" for result in ("promoted", "withdrawn", "undecided")),
+        *(f"killed after {step}" for step in ("Revalidated", "passed", "CanaryStarted", "withdrawn", "RolledBack")),
+        *("gateways that disagree", "lagging gateway", "frozen gateway", "gateway that cannot load", "lost candidate"),
+        *("promoted a held version", "promoted a checkpoint", "refused promotion", "served past a damaged checkpoint"),
     }
+
+
+def test_a_learner_that_cannot_go_back_to_the_promoted_version_gets_ever_longer_to_catch_up():
+    def version(number):
+        return Version(number, None, Probe([], [], "float32"))
+
+    ledger, withdrawals = Ledger("weights", latest=version(5), gate=GateState(version(4))), []
+    for number in range(5, 9):
+        withdrawals.append(0)
+        while not ledger.must_roll_back:
+            ledger.apply(CanaryStarted(number, 0.5))
+            ledger.apply(Verdict.on_canary(Canary(number, 0.5), "withdrawn", 0.05, ""))
+            withdrawals[-1] += 1
+        ledger.apply(RolledBack(version(number + 1), 0, [], "", is_served=False))
+    assert withdrawals == [1, 2, 4, 8] and ledger.served.number == 4
 
 
 def test_weights_that_are_lost_during_a_validation_are_published_again(monkeypatch):
@@ -142,7 +168,24 @@ def the_whole_episode(self, named):
     return frozenset(range(len(self.records)))
 
 
+def by_the_episode_alone(self, episode, before=None):
+    is_tried = self.candidate is not None and len(episode) % 2
+    return Assignment(self.candidate if is_tried else self.served, self.candidate)
+
+
+def from_the_serving_slot(self, number):
+    return self._serving.lease(replace(self._served, number=number))
+
+
+async def as_if_the_run_went_on(self, *, is_last, look=Promoter._look_at_the_canary):
+    await look(self, is_last=False)
+
+
 BUGS = {
+    "an assignment that is not the hash's": (Held, "assign", by_the_episode_alone, "not assigned by the hash"),
+    "a candidate's calls on the served weights": (ServedModel, "lease", from_the_serving_slot, "from other weights"),
+    "a canary that outlasts the run": (Promoter, "_look_at_the_canary", as_if_the_run_went_on, "ended with a canary"),
+    "a candidate without a checkpoint": (Ledger, "pinned", property(lambda _: set()), "has no checkpoint"),
     "committing past an unfinished group": (Claim, "commit_point", property(lambda self: self._next), "did not end"),
     "no fencing": (
         MemoryLog,

@@ -86,7 +86,7 @@ class Users:
         """Where there is a canary, many more rate one reply each, and agree on most candidates."""
         world, rng = self.world, self.rng
         has_canary = world.config.serve.canary_share(has_held_out_tasks=bool(world.data.val))
-        for visit in range(rng.choice([15, 40]) if has_canary else 0):
+        for visit in range(rng.choice([20, 50]) if has_canary else 0):
             await asyncio.sleep(rng.choice([0.02, 0.1, 0.3]))
             self.calls.append(call := Call(f"chatcmpl-{len(self.calls)}", f"crowd-{visit}", len(self.calls)))
             gateway = await self.gateway()

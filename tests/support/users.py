@@ -93,8 +93,11 @@ class Users(threading.Thread):
             assert max(found.values()) == 1, f"{what} that the log has twice: {found.most_common(3)}"
         assert not self.aborted & pieces.keys()
 
-        taken = []
-        for example in (one for update in (await Ledger.read(log, topics)).updates.values() for one in update.examples):
+        ledger, taken = await Ledger.read(log, topics), []
+        sides = {one.step.version == one.trial for one in events if isinstance(one, Replied) and one.trial is not None}
+        assert sides == {True, False}, "no canary gave its users both versions"
+        assert ledger.canary is None, "the run ended with a canary"
+        for example in (one for update in ledger.updates.values() for one in update.examples):
             for pointer in example.episodes + example.left_out if example.source == "traffic" else ():
                 own = [sent[offset] for offset in pointer.feedback]
                 ratings = [one["reward"] for one in own if "reward" in one]

@@ -157,7 +157,8 @@ class TrafficSource:
         self._require_open()
         live, rewards = self._oldest_taken
         live = min(live, self._index.start_of_episodes_from(min(self._state.silence_from, self._first_open)))
-        rewards, self._oldest_taken = min(rewards, self._state.feedback_until), (2**62, 2**62)
+        rewards = min(rewards, self._state.feedback_until, self._first_feedback_on(live))
+        self._oldest_taken = 2**62, 2**62
         self._last_snapshot = FeedbackState.of(self._index.rewards_until, self._waiting.offsets(), live, rewards)
         return self._last_snapshot
 
@@ -168,9 +169,9 @@ class TrafficSource:
         """
         self._require_open()
         live, rewards = self._waiting.first_needed()
-        live = min(live, self._index.live_until, self._last_snapshot.live_from)
-        rewards = min(rewards, self._index.rewards_until, self._last_snapshot.rewards_from)
-        return {self._leader.topics.live: int(live), self._leader.topics.rewards: int(rewards)}
+        live = int(min(live, self._index.live_until, self._last_snapshot.live_from))
+        rewards = min(rewards, self._first_feedback_on(live), self._last_snapshot.rewards_from)
+        return {self._leader.topics.live: live, self._leader.topics.rewards: int(rewards)}
 
     async def forget_old_records(self) -> None:
         """Those that the log has lost, and those that are too old for any feedback."""
@@ -216,6 +217,12 @@ class TrafficSource:
     def _first_open(self) -> int:
         """The first reply that is not a window old."""
         return self._index.first_logged_after(self._indexer.clock - self._serve.reward_window)
+
+    def _first_feedback_on(self, offset: int) -> int:
+        """Feedback stays for as long as the replies from this offset on, or a repeat of it would count as new."""
+        if not (first := self._index.replies_from(offset, 1)):
+            return self._index.rewards_until
+        return self._index.first_logged_after(first[0].began - self._serve.reward_window, "feedback")
 
     def _look(self, version: int, clock: float) -> _Next:
         turns = self._backlog.next_turns(version, clock)

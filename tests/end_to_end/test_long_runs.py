@@ -58,7 +58,7 @@ async def test_a_ledger_that_is_trimmed_while_it_is_read_is_read_again(make_conf
     await run.run()
 
     async def overtaken(self, catch_up=LedgerFollower.catch_up):
-        await trim(run.log, run.topics, 2)
+        await trim(run.log, run.topics, 2, {})
         await catch_up(self)
 
     monkeypatch.setattr(LedgerFollower, "catch_up", overtaken)

@@ -5,7 +5,8 @@ any of them has fallen by more than chance explains, and may well have fallen by
 call, the tasks are played again.
 
 The best version's rewards come from plays that did not choose it, or luck would raise the bar at every turn. It is
-replaced only by a version that is clearly better, so small falls do not add up.
+replaced only by a version that is clearly better. So small falls do not add up, and a run of equal versions does not
+end with whichever was measured most kindly.
 """
 
 import functools
@@ -26,11 +27,11 @@ from stream_rl.runtime.escaping import one_line
 from stream_rl.stream.ledger_events import Result, Verdict
 from stream_rl.stream.scores import Best, Scores
 
-_CHANCE = 0.02
+_CHANCE = 0.015
 """How often an unchanged model is refused for all tasks together. Their parts share as much again."""
-_CLOSE, _BETTER, _BEYOND_LUCK = 2.5, 2.0, 4.0
+_CLOSE, _MAYBE_BETTER, _BETTER, _BEYOND_LUCK = 2.5, 1.5, 3.25, 4.5
 """Each is a number of standard errors."""
-_EPISODES, _MOST_PLAYS = 800, 4
+_EPISODES, _MOST_PLAYS = 1600, 8
 _BLIND = "every held-out episode got the same reward, so the gate cannot tell versions apart"
 
 
@@ -75,7 +76,7 @@ class Gate:
         self._parts = parts
         self._max_drop = max_drop
         self._plays = min(_MOST_PLAYS, math.ceil(_EPISODES / self._episodes))
-        """How often the best version is played. A close call gets twice as many plays."""
+        """How often the best version is played, and a close call at most."""
 
     @classmethod
     def for_run(cls, config: Config, held_out: Sequence[bytes]) -> "Gate | None":
@@ -97,7 +98,7 @@ class Gate:
         """It is None while the tasks must be played again. The same plays always give the same answer."""
         for count in range(1, len(plays) + 1):
             whole, *parts = comparisons = self._compare(best, own := best_from(version, plays[:count]))
-            is_last = count == 2 * self._plays or (0 in (best.noise, own.noise) and count > (best.noise != 0))
+            is_last = count == self._plays or (0 in (best.noise, own.noise) and count > (best.noise != 0))
             if is_last or not _is_close(comparisons, _BEYOND_LUCK if best.was_missed else _CLOSE):
                 break
         else:
@@ -140,7 +141,8 @@ def _is_close(comparisons: Sequence[_Comparison], errors: float) -> bool:
     whole, *parts = comparisons
     if any(one.margin < -one.error for one in comparisons):
         return False
-    return whole.margin < errors * whole.error or any(one.margin < one.error for one in parts)
+    may_be_better = _MAYBE_BETTER * whole.error < whole.difference < _BETTER * whole.error
+    return may_be_better or whole.margin < errors * whole.error or any(one.margin < one.error for one in parts)
 
 
 def _repeats_itself(plays: Sequence[Scores]) -> bool:

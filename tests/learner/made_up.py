@@ -1,6 +1,5 @@
 """Made-up models before the real gate and canary. `python -m tests.learner.made_up` prints how often each errs."""
 
-import functools
 import json
 import random
 import statistics
@@ -103,10 +102,9 @@ def main():
     def show(name, value):
         print(json.dumps({name: value}), flush=True)
 
-    for tasks in (32, 200):
-        unchanged = functools.partial(refusals_of_an_unchanged_model, tasks, 1000, 10)
-        show(f"unchanged, {tasks} tasks: refused first, last; plays", unchanged())
-        show(f"unchanged, {tasks} mixed tasks with six labels", unchanged(labels(tasks), is_mixed=True))
+    for tasks, parts in ((32, None), (200, labels(200))):
+        figures = refusals_of_an_unchanged_model(tasks, 1000, 20, parts, is_mixed=bool(parts))
+        show(f"unchanged, {tasks} tasks: refused first, last; plays", figures)
     for rollbacks, runs in ((1, 1000), (10, 200), (500, 20)):
         falls = [deepest_fall_that_is_served(200, seed, rollbacks) for seed in range(runs)]
         show(f"a point a version, {rollbacks} rollbacks: stopped before 10", statistics.mean(f < 10 for f in falls))

@@ -23,6 +23,7 @@ from stream_rl.stream.topics import Topics
 T = TypeVar("T")
 _POLL = 0.25
 _SAVE_EVERY = 5.0
+_A_BACKLOG = 100
 _WORTH_A_NOTICE = 100_000
 logger = logging.getLogger(__name__)
 
@@ -72,14 +73,17 @@ class Indexer:
         async with self._readers() as (live, rewards), contextlib.AsyncExitStack() as own:
             writer: Writer | None = None
             read_at = -math.inf  # the last record may be old, and only a tick can tell how old
+            look_at_rewards = -math.inf
             while True:
                 if arrived := await live.poll(_POLL):
                     await self._add_live(arrived, waiting)
                     read_at = self._now() if writer else read_at
+                if len(arrived) >= _A_BACKLOG and self._now() < look_at_rewards:
+                    continue  # asking where `rewards` ends takes as long as reading thousands of replies
                 if self.clock < self._index.clock or arrived:
                     async for records in rewards.drain():
                         await self._add_rewards(records, waiting)
-                    self.clock = self._index.clock
+                    self.clock, look_at_rewards = self._index.clock, self._now() + 1
                     waiting.reach(self.clock)
                     on_change()
                     continue

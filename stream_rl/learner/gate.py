@@ -128,12 +128,14 @@ class Gate:
         least = max(noise, _variance(differences))
         max_drop = self._max_drop * (max(best.high, own.high) - min(best.low, own.low))
 
-        def compare(part: str, among: NDArray[np.float64], chance: float) -> _Comparison:
+        def compare(part: str, among: NDArray[np.float64], chance: float, *, is_exact: bool = False) -> _Comparison:
             error = math.sqrt(max(least, _variance(among)) / len(among))
-            return _Comparison(part, float(among.mean()), error, max(max_drop - error, _sigmas(chance) * error))
+            allowed = max_drop if is_exact else max(max_drop - error, _sigmas(chance) * error)
+            return _Comparison(part, float(among.mean()), error, allowed)
 
         parts = (compare(name, differences[list(at)], _CHANCE / len(self._parts)) for name, at in self._parts.items())
-        return [compare("the held-out tasks", differences, _CHANCE), *parts]
+        # Replies that repeat themselves fall by no chance at all. In a small part, though, one task would decide.
+        return [compare("the held-out tasks", differences, _CHANCE, is_exact=best.noise == 0 and not own.noise), *parts]
 
 
 def _is_close(comparisons: Sequence[_Comparison], errors: float) -> bool:

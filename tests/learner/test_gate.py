@@ -56,6 +56,11 @@ def play(rewards, is_perfect=False):
     return Scores(list(rewards), min(rewards), max(rewards), is_perfect)
 
 
+def test_a_greedy_fall_beyond_max_drop_is_refused_however_many_tasks_changed_sides():
+    best = best_from(0, [play([1.0] * 34 + [0.0] * 14)] * 2)
+    assert Gate(48, 1, {}, 0.05).judge(1, best, [play([0.0] * 19 + [1.0] * 29)]).result == "refused"
+
+
 @pytest.mark.parametrize("scale", [1, 0.001, 1000])
 def test_partial_credit_on_any_scale_is_judged_by_its_mean(scale):
     rewards, gate = np.linspace(0.4, 0.9, 50) * scale, Gate(50, 1, {}, 0.05)

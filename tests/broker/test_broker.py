@@ -113,7 +113,7 @@ async def test_tls_and_sasl(tmp_path):
         return KafkaLog(f"127.0.0.1:{port}", KafkaConfig(**good | changes))
 
     async with EmbeddedBroker(tmp_path).serve(settings=settings):
-        await log().check()
+        await log(connect_timeout=90).check()  # on a busy machine, a new JVM is slow to make its first handshake
         assert await round_trip(log(), b"secret") == [b"secret"]
         with pytest.raises(InputError, match="refused the login of 'ada'"):
             await log(password="wrong").check()

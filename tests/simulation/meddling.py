@@ -18,7 +18,9 @@ class Meddler:
         """The learner dies before it hears that this record is written. A new candidate meets trouble of its own."""
         world, rng = self.world, self.rng
         is_a_step = isinstance(event, Validated | Revalidated | Verdict | CanaryStarted | RolledBack)
-        if is_a_step and self.kills_left and rng.random() < (0.4 if isinstance(event, Verdict | RolledBack) else 0.15):
+        is_rare = isinstance(event, Verdict) and event.result == "withdrawn" and rng.random() < 0.7
+        chance = 0.4 if isinstance(event, Verdict | RolledBack) else 0.15
+        if is_rare or (is_a_step and self.kills_left > 0 and rng.random() < chance):
             self.kills_left -= 1
             learner.kill()
             world.promotion.cases.add(f"killed after {getattr(event, 'result', type(event).__name__)}")

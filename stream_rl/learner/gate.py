@@ -106,6 +106,7 @@ class Gate:
         worst = min(comparisons, key=lambda one: (one.margin >= 0, one is not whole, one.margin))
         result: Result = "promoted"
         new_best, reason = None, ""
+        by_luck = 0.0 if best.noise == 0 and not own.noise else _BETTER * whole.error
         if min(best.low, own.low) == max(best.high, own.high) and not plays[0].is_perfect:
             result, reason = "undecided", _BLIND
         elif worst.margin < 0:
@@ -114,7 +115,7 @@ class Gate:
             reason = (
                 f"its mean reward on {worst.part} is {fall} below version {best.version}'s, and {allowed} is allowed"
             )
-        elif whole.difference > _BETTER * whole.error and all(one.difference >= -one.allowed / 2 for one in parts):
+        elif whole.difference > by_luck and all(one.difference >= -one.allowed / 2 for one in parts):
             fresh = plays if whole.difference > _BEYOND_LUCK * whole.error or best.noise == 0 else plays[count:]
             if (new_best := self.measure(version, fresh)) is None:
                 return None

@@ -61,6 +61,12 @@ def test_a_greedy_fall_beyond_max_drop_is_refused_however_many_tasks_changed_sid
     assert Gate(48, 1, {}, 0.05).judge(1, best, [play([0.0] * 19 + [1.0] * 29)]).result == "refused"
 
 
+def test_any_greedy_gain_raises_the_bar():
+    best = best_from(0, [play([1.0] * 17 + [0.0] * 31)] * 2)
+    verdict = Gate(48, 1, {}, 0.05).judge(1, best, [play([0.0] * 26 + [1.0] * 22)] * 2)
+    assert verdict.promoted and verdict.best.version == 1
+
+
 @pytest.mark.parametrize("scale", [1, 0.001, 1000])
 def test_partial_credit_on_any_scale_is_judged_by_its_mean(scale):
     rewards, gate = np.linspace(0.4, 0.9, 50) * scale, Gate(50, 1, {}, 0.05)

@@ -9,7 +9,7 @@ import yaml
 
 from stream_rl.config.deployment import KafkaConfig
 from stream_rl.data.tasks import MAX_TASK_BYTES, MAX_TASK_DEPTH, RESERVED_KEYS
-from stream_rl.stream import events, feedback, ledger_events, live_events, requests, stats
+from stream_rl.stream import erasures, events, feedback, ledger_events, live_events, requests, stats
 from stream_rl.stream.topics import Topics
 
 FOLDER = Path(__file__).parent.parent / "topics"
@@ -36,6 +36,7 @@ def render() -> dict[str, str]:
         topics.live: ("MessagePack", msgspec.json.schema(live_events.LIVE.events)),
         topics.rewards: ("JSON", msgspec.json.schema(feedback.Feedback)["$defs"]["Feedback"] | ONE_KIND),
         topics.control: ("JSON", msgspec.json.schema(requests.CONTROL.events)),
+        topics.erasures: ("JSON", msgspec.json.schema(erasures.ERASURES.events)),
         topics.stats: ("JSON", msgspec.json.schema(stats.STATS.events)),
         topics.dead_letters: ("JSON", msgspec.json.schema(events.DEAD_LETTERS.events)),
     }

@@ -83,3 +83,13 @@ RUN.rewards:
     max.message.bytes: '8388608'
     message.timestamp.type: LogAppendTime
   schema: rewards.schema.json
+RUN.erasures:
+  format: JSON
+  partitions: 1
+  settings:
+    cleanup.policy: delete
+    retention.ms: '-1'
+    retention.bytes: '-1'
+    max.message.bytes: '8388608'
+    message.timestamp.type: LogAppendTime
+  schema: erasures.schema.json

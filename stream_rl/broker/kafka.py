@@ -12,7 +12,8 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from stream_rl.broker.kafka_connection import Connection
 from stream_rl.broker.kafka_reading import KafkaMember, KafkaReader, StickyAssignor
-from stream_rl.broker.log import MAX_RECORD_BYTES, Message, TopicReport, TopicSpec
+from stream_rl.broker.kafka_segments import SHORT_MS, short_segments
+from stream_rl.broker.log import MAX_RECORD_BYTES, Message, TopicReport, TopicSpec, Writer
 from stream_rl.broker.offsets import Offsets
 from stream_rl.config.deployment import KafkaConfig
 from stream_rl.runtime.errors import StreamRLError
@@ -77,6 +78,19 @@ class KafkaLog:
         if doomed := {TopicPartition(topic, p): RecordsToDelete(offset) for p, offset in offsets.items() if offset}:
             async with self._admin() as admin:
                 await self.connection.ask(lambda: admin.delete_records(doomed))
+
+    async def stable_end(self, topic: str) -> int:
+        partition = TopicPartition(topic, 0)
+        async with self.connection.using(await self._consumer()) as consumer:
+            return int((await self.connection.ask(lambda: consumer.end_offsets([partition])))[partition])
+
+    async def roll(self, topics: Sequence[str], writer: Writer) -> list[str]:
+        """Kafka begins a new segment when a record arrives for one that is too old, even a record that is aborted."""
+        assert isinstance(writer, _Writer)
+        async with self._admin() as admin, short_segments(self.connection, admin, topics) as refused:
+            await asyncio.sleep(2 * SHORT_MS / 1000)
+            await writer.write_and_abort([Message(topic, b"", b"roll", 0) for topic in topics])
+        return refused
 
     async def describe_topics(self, names: Sequence[str]) -> list[TopicReport]:
         async with self._admin() as admin, self.connection.request():
@@ -163,6 +177,12 @@ class _Writer:
             offsets = await self._send(messages)
             await self._producer.commit_transaction()
             return offsets
+
+    async def write_and_abort(self, messages: Sequence[Message]) -> None:
+        async with self._connection.request():
+            await self._producer.begin_transaction()
+            await self._send(messages)
+            await self._producer.abort_transaction()
 
     async def _send(self, messages: Sequence[Message]) -> list[int]:
         """Messages that name their partition go in whole batches, which costs far less than one send each."""

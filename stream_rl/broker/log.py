@@ -36,7 +36,8 @@ class Record(NamedTuple):
 
 class Message(NamedTuple):
     topic: str
-    value: bytes
+    value: bytes | None
+    """None is a tombstone, which has a compacted topic drop the earlier records with its key."""
     key: bytes | None = None
     partition: int | None = None
 
@@ -100,6 +101,15 @@ class Log(Protocol):
         """For each partition, the offsets from its oldest record to its end."""
 
     async def delete_before(self, topic: str, offsets: Mapping[int, int]) -> None: ...
+
+    async def stable_end(self, topic: str) -> int:
+        """Where partition 0 ends for now, or where a transaction begins that is still open."""
+
+    async def roll(self, topics: Sequence[str], writer: Writer) -> list[str]:
+        """Close the files that hold these topics' records so far, since Kafka deletes and compacts only closed ones.
+
+        It takes a transactional writer of this log, and returns the topics whose files it was not allowed to close.
+        """
 
     def writer(self, transactional_id: str | None = None) -> AbstractAsyncContextManager[Writer]:
         """Opening a transactional writer fences every earlier one with its id."""

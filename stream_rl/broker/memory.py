@@ -1,13 +1,14 @@
 """The log as lists in one process, for offline machines and tests."""
 
 import asyncio
+import bisect
 import contextlib
 import zlib
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from stream_rl.broker.assignment import balance
-from stream_rl.broker.log import FencedError, Message, Record, RecordsGoneError, TopicSpec
+from stream_rl.broker.log import FencedError, Message, Record, RecordsGoneError, TopicSpec, Writer
 from stream_rl.runtime.errors import StreamRLError
 
 
@@ -15,10 +16,11 @@ from stream_rl.runtime.errors import StreamRLError
 class _Partition:
     start: int = 0
     records: list[Record] = field(default_factory=list)
+    end: int = 0
+    is_compacted: bool = False
 
-    @property
-    def end(self) -> int:
-        return self.start + len(self.records)
+    def records_from(self, offset: int) -> list[Record]:
+        return self.records[bisect.bisect_left(self.records, offset, key=lambda record: record.offset) :]
 
 
 class MemoryLog:
@@ -35,7 +37,8 @@ class MemoryLog:
 
     async def create_topics(self, specs: Sequence[TopicSpec]) -> None:
         for spec in specs:
-            self._topics.setdefault(spec.name, [_Partition() for _ in range(spec.partitions)])
+            is_compacted = "compact" in spec.settings.get("cleanup.policy", "")
+            self._topics.setdefault(spec.name, [_Partition(is_compacted=is_compacted) for _ in range(spec.partitions)])
 
     async def held_offsets(self, topic: str) -> dict[int, range]:
         return {number: range(one.start, one.end) for number, one in enumerate(self._partitions(topic))}
@@ -43,7 +46,17 @@ class MemoryLog:
     async def delete_before(self, topic: str, offsets: Mapping[int, int]) -> None:
         for number, offset in offsets.items():
             if offset > (partition := self._partitions(topic)[number]).start:
-                partition.start, partition.records = offset, partition.records[offset - partition.start :]
+                partition.start, partition.records = offset, partition.records_from(offset)
+                partition.end = max(partition.end, offset)
+
+    async def stable_end(self, topic: str) -> int:
+        return self._partitions(topic)[0].end
+
+    async def roll(self, topics: Sequence[str], writer: Writer) -> list[str]:
+        for partition in (one for topic in topics for one in self._partitions(topic) if one.is_compacted):
+            newest = {record.key: record for record in partition.records}
+            partition.records = [record for record in partition.records if newest[record.key] is record]
+        return []
 
     @contextlib.asynccontextmanager
     async def writer(self, transactional_id: str | None = None) -> AsyncIterator["_Writer"]:
@@ -90,6 +103,7 @@ class MemoryLog:
         partition = partitions[number]
         now = asyncio.get_running_loop().time()
         partition.records.append(Record(number, partition.end, message.key, message.value, now))
+        partition.end += 1
         self._changed.set()
         self._changed = asyncio.Event()
         return partition.end - 1
@@ -137,7 +151,7 @@ class _Reader:
         for number, offset in self.positions.items():
             if offset < (partition := self._partitions[number]).start and not self._skip_deleted:
                 raise RecordsGoneError("The log no longer has records that this run needs.")
-            records += partition.records[max(0, offset - partition.start) :]
+            records += partition.records_from(offset)
         self.positions.update({record.partition: record.offset + 1 for record in records})
         return records
 

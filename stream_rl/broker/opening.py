@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Literal
 
+from stream_rl.broker.archived import ArchivedLog
 from stream_rl.broker.embedded.server import SMALL_SEGMENTS, EmbeddedBroker
 from stream_rl.broker.kafka import KafkaLog
 from stream_rl.broker.log import Log, OutageError
@@ -15,17 +16,25 @@ from stream_rl.config.schema import LOCAL_BROKERS
 from stream_rl.runtime.errors import InputError
 
 
+class _ArchivedKafkaLog(ArchivedLog, KafkaLog):  # type: ignore[misc]
+    """It reads through the archives, and still answers the questions that only Kafka can."""
+
+    def __init__(self, address: str, config: KafkaConfig) -> None:
+        super().__init__(plain := KafkaLog(address, config))
+        self.connection = plain.connection
+
+
 @contextlib.asynccontextmanager
 async def own_log(config: Config, broker: EmbeddedBroker) -> AsyncIterator[Log]:
     """The log for `train`, which runs the broker itself unless the config gives an address."""
     if config.broker not in LOCAL_BROKERS:
-        await (log := KafkaLog(config.broker, config.kafka)).check()
+        await (log := _ArchivedKafkaLog(config.broker, config.kafka)).check()
         yield log
     elif _is_in_memory(config):
-        yield MemoryLog()
+        yield ArchivedLog(MemoryLog())
     else:
         async with broker.serve(settings=SMALL_SEGMENTS if config.kafka.keep_updates else None) as address:
-            yield KafkaLog(address, KafkaConfig())  # it has no TLS or login, whatever the config says
+            yield _ArchivedKafkaLog(address, KafkaConfig())  # it has no TLS or login, whatever the config says
 
 
 @contextlib.asynccontextmanager
@@ -38,7 +47,7 @@ async def open_log(config: Config, role: Literal["visitor", "service"]) -> Async
     folder = RunFolder(config)
     broker = EmbeddedBroker(folder.path)
     if config.broker not in LOCAL_BROKERS:
-        log = KafkaLog(config.broker, config.kafka)
+        log = _ArchivedKafkaLog(config.broker, config.kafka)
         try:
             await log.check()
         except OutageError:
@@ -55,10 +64,10 @@ async def open_log(config: Config, role: Literal["visitor", "service"]) -> Async
             raise InputError(
                 f"No embedded broker is running for {folder.path}. Start `stream-rl train`, or set broker=host:port."
             )
-        yield KafkaLog(address, KafkaConfig())
+        yield _ArchivedKafkaLog(address, KafkaConfig())
     else:
         async with broker.serve(share=True) as address:
-            yield KafkaLog(address, KafkaConfig())
+            yield _ArchivedKafkaLog(address, KafkaConfig())
 
 
 def _is_in_memory(config: Config) -> bool:

@@ -23,18 +23,20 @@ class Topics:
         self.live = f"{run_name}.live"
         self.rewards = f"{run_name}.rewards"
         self.control = f"{run_name}.control"
+        self.erasures = f"{run_name}.erasures"
         self.stats = f"{run_name}.stats"
         self.dead_letters = f"{run_name}.dead-letters"
         self.worker_group = f"{run_name}.workers"
         self.monitor_group = f"{run_name}.monitor"
         self.monitor_changelog = f"{run_name}.monitor-changelog"
         self.learner_id = f"{run_name}.learner"
+        self.eraser_id = f"{run_name}.eraser"
 
     def specs(self, partitions: int) -> list[TopicSpec]:
         # One inbox partition keeps tasks in the order they were published. More work too.
         counts = {self.tasks: 1, self.ready: partitions, self.steps: partitions}
         names = [self.tasks, self.ready, self.steps, self.weights, self.control, self.stats, self.dead_letters]
-        timed = [TopicSpec(name, 1, _BY_THE_BROKERS_CLOCK) for name in (self.live, self.rewards)]
+        timed = [TopicSpec(name, 1, _BY_THE_BROKERS_CLOCK) for name in (self.live, self.rewards, self.erasures)]
         return [TopicSpec(name, counts.get(name, 1), _SETTINGS) for name in names] + timed
 
 
@@ -57,7 +59,7 @@ async def ensure_topics(log: Log, config: Config) -> dict[str, int]:
         counts = await log.partition_counts()
     if counts[topics.weights] != 1:
         raise InputError(f"{topics.weights} has {counts[topics.weights]} partitions. The ledger needs exactly 1.")
-    for name in (topics.live, topics.rewards, topics.control):
+    for name in (topics.live, topics.rewards, topics.control, topics.erasures):
         if counts[name] != 1:
             raise InputError(
                 f"{name} has {counts[name]} partitions. Its records need one order, so it needs exactly 1."

@@ -50,6 +50,18 @@ class Connection:
         await self.cross()
         await self.log.delete_before(topic, offsets)
 
+    async def create_topics(self, specs):
+        await self.cross()
+        await self.log.create_topics(specs)
+
+    async def stable_end(self, topic):
+        await self.cross(0.1)
+        return await self.log.stable_end(topic)
+
+    async def roll(self, topics, writer):
+        await self.cross()
+        return await self.log.roll(topics, writer)
+
     @contextlib.asynccontextmanager
     async def writer(self, transactional_id=None):
         await self.cross()

@@ -18,6 +18,10 @@ class TransactionalLog(MemoryLog):
         super().__init__()
         self.transactions = transactions
 
+    async def stable_end(self, topic):
+        end = await super().stable_end(topic)
+        return min(end, self.transactions.open_from) if topic == self.transactions.topic else end
+
     @contextlib.asynccontextmanager
     async def reader(self, topic, start=None, *, skip_deleted=False, uncommitted=False):
         kind = _CommittedReader if topic == self.transactions.topic and not uncommitted else _Reader

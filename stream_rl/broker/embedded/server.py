@@ -44,7 +44,12 @@ _SINGLE_NODE = {
     "transaction.state.log.num.partitions": "1",
     "share.coordinator.state.topic.replication.factor": "1",
     "share.coordinator.state.topic.min.isr": "1",
-    "log.cleaner.dedupe.buffer.size": str(2**21),
+    # What has been trimmed or erased leaves the disk within seconds. The buffer compacts 600,000 records in one go.
+    "log.retention.check.interval.ms": "1000",
+    "log.initial.task.delay.ms": "1000",
+    "log.segment.delete.delay.ms": "1000",
+    "log.cleaner.backoff.ms": "1000",
+    "log.cleaner.dedupe.buffer.size": str(2**24),
     "offsets.topic.segment.bytes": str(2**22),
     "transaction.state.log.segment.bytes": str(2**22),
     "log.index.size.max.bytes": str(2**20),
@@ -53,12 +58,7 @@ _SINGLE_NODE = {
     "broker.heartbeat.interval.ms": "500",
     "controller.quorum.election.timeout.ms": "300",
 }
-SMALL_SEGMENTS = {
-    "log.segment.bytes": str(2**24),
-    "log.retention.check.interval.ms": "5000",
-    "log.initial.task.delay.ms": "5000",
-    "log.segment.delete.delay.ms": "1000",
-}
+SMALL_SEGMENTS = {"log.segment.bytes": str(2**24)}
 """For a run that deletes its old records. Kafka frees disk space a whole segment at a time."""
 _LOG4J = """\
 appender.out.type = Console

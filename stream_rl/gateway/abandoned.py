@@ -23,18 +23,21 @@ class AbandonedSpools:
 
     async def keep_draining(self, delivery: Delivery) -> NoReturn:
         while True:
-            try:
-                async with contextlib.AsyncExitStack() as closing:
-                    self.held = await self._disk.spools(delivery.run_id)
-                    for spool in self.held:
-                        closing.push_async_callback(spool.close)
-                    for spool in self.held:
-                        await self._drain(spool, delivery.afresh())
-            except SpoolError as error:
-                self._warn(error)
-            finally:
-                self.held = ()
+            await self.drain(delivery)
             await asyncio.sleep(SEARCH_EVERY)
+
+    async def drain(self, delivery: Delivery) -> None:
+        try:
+            async with contextlib.AsyncExitStack() as closing:
+                self.held = await self._disk.spools(delivery.run_id)
+                for spool in self.held:
+                    closing.push_async_callback(spool.close)
+                for spool in self.held:
+                    await self._drain(spool, delivery.afresh())
+        except SpoolError as error:
+            self._warn(error)
+        finally:
+            self.held = ()
 
     async def _drain(self, spool: Spool, delivery: Delivery) -> None:
         position = count = 0

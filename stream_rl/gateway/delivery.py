@@ -6,6 +6,7 @@ Before such a record is sent, its topic is read back for its stamp.
 
 import asyncio
 import contextlib
+import itertools
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 
@@ -40,14 +41,16 @@ class Delivery:
         for entry in entries:
             if entry.position <= tried_through and (entry.topic, entry.series) not in self._found:
                 self._found[entry.topic, entry.series] = await self._read_back(entry)
-        now, messages = self._clock(), []
+        now, messages, offsets = self._clock(), list[Message](), list[int]()
         for entry in entries:
             if entry.number not in self._found.get((entry.topic, entry.series), ()):
                 stamp = Stamp(entry.series, entry.number, now - entry.time if have_waited else 0.0)
                 messages.append(Message(entry.topic, entry.value, stamp.as_key(), partition=0))
         try:
             async with asyncio.timeout(WRITE_DEADLINE):
-                offsets = await self._writer.write(messages) if messages else []
+                # A request to erase covers what the log had before it, and Kafka keeps no order between topics.
+                for _, part in itertools.groupby(messages, lambda message: message.topic.endswith(".erasures")):
+                    offsets += await self._writer.write(list(part))
         except (TimeoutError, StreamRLError) as error:
             cause = str(error) or f"The broker did not answer within {WRITE_DEADLINE:g} s."
             raise OutageError(f"{cause} Replies and feedback wait in the spool.") from error

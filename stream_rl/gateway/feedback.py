@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -25,11 +26,14 @@ class Posted(NamedTuple):
 class FeedbackLog:
     """Logs what is posted, and only once for one `Idempotency-Key`, as long as that is among the newest."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, is_erased: Callable[[bytes], bool]) -> None:
         self._recorder = recorder
+        self._is_erased = is_erased
         self._keyed: OrderedDict[bytes, tuple[bytes, asyncio.Task[bool]]] = OrderedDict()
 
     async def write(self, records: list[bytes], attempt: Attempt) -> bool:
+        if not (records := [record for record in records if not self._is_erased(record)]):
+            return True
         if attempt.key is None:
             return await self._recorder.write(self._recorder.topics.rewards, records)
         digest, writing = self._keyed.get(attempt.key, (attempt.digest, None))

@@ -22,6 +22,7 @@ from stream_rl.config.run_folder import RunFolder
 from stream_rl.config.serving import DEFAULT_PORT
 from stream_rl.config.sources import has_held_out_tasks
 from stream_rl.cpu.allocator import return_freed_memory
+from stream_rl.gateway.erasures import KnownErasures
 from stream_rl.gateway.memories import quick_collections
 from stream_rl.gateway.metrics import GatewayMetrics
 from stream_rl.gateway.model import ServedModel
@@ -99,7 +100,8 @@ async def serve(
     await through_outages(lambda: ensure_topics(log, config))
     model = ServedModel(log, recorder.topics, [policy.sampler for policy in policies], fetch, metrics)
     traffic = Traffic(config.serve, config.rollout, policies[0], model, recorder, metrics)
-    routes, host = GatewayRoutes(keys, traffic, recorder, metrics), config.serve.host
+    erasures = KnownErasures(log, recorder, traffic.forget)
+    routes, host = GatewayRoutes(keys, traffic, recorder, erasures, metrics), config.serve.host
 
     async def answer() -> None:
         await model.ready.wait()
@@ -112,7 +114,7 @@ async def serve(
             await traffic.finish(_LAST_WRITES)
             await recorder.flush(_LAST_WRITES)
 
-    await _outlived_by(answer(), model.run())
+    await _outlived_by(answer(), run_beside(model.run(), erasures.follow()))
 
 
 async def _outlived_by(main: Coroutine[Any, Any, None], helper: Coroutine[Any, Any, None]) -> None:

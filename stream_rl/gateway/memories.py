@@ -8,7 +8,7 @@ is therefore run here, by bytes.
 import contextlib
 import gc
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from stream_rl.chat_api.conversation import Conversation
@@ -58,6 +58,10 @@ class Memories:
         if self._uncollected > COLLECT_EVERY:
             self._uncollected = 0
             gc.collect()
+
+    def forget_all(self, is_erased: Callable[[str], bool]) -> None:
+        for episode in list(filter(is_erased, self._kept)):
+            self._forget(episode)
 
     def _forget(self, episode: str) -> None:
         self._bytes -= self._kept.pop(episode).counted

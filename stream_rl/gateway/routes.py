@@ -1,4 +1,4 @@
-"""A gateway's routes and who may use them: the chat API, `POST /v1/rewards`, and `/health` for a load balancer."""
+"""A gateway's routes and who may use them: the chat API, feedback, requests to erase, and `/health` for a load balancer."""
 
 import contextlib
 import hmac
@@ -14,10 +14,12 @@ from stream_rl.chat_api.calls import ApiError, Call
 from stream_rl.chat_api.repeats import Attempt
 from stream_rl.chat_api.server import CHAT_PATHS, ChatRoutes, json_response, keys_in
 from stream_rl.config.keys import API_KEY, REWARD_KEY, Keys
+from stream_rl.gateway.erasures import KnownErasures
 from stream_rl.gateway.feedback import FeedbackLog, read_feedback
 from stream_rl.gateway.metrics import GatewayMetrics
 from stream_rl.gateway.recorder import Recorder
 from stream_rl.gateway.traffic import Traffic
+from stream_rl.stream.erasures import Erase
 from stream_rl.stream.live_events import LONGEST_ID
 from stream_rl.telemetry.server import health_of
 
@@ -39,14 +41,18 @@ class _Visit:
 
 
 class GatewayRoutes:
-    def __init__(self, keys: Keys, traffic: Traffic, recorder: Recorder, metrics: GatewayMetrics) -> None:
+    def __init__(
+        self, keys: Keys, traffic: Traffic, recorder: Recorder, erasures: KnownErasures, metrics: GatewayMetrics
+    ) -> None:
         self._keys = keys
         self._traffic = traffic
-        self._feedback = FeedbackLog(recorder)
+        self._feedback = FeedbackLog(recorder, erasures.covers)
+        self._erasures = erasures
         self._metrics = metrics
         self._bodies = Bodies(_BYTES_UNDER_WAY)
         self.app = ChatRoutes(self._visit, self._bodies, traffic.versions).app
         self.app.add_routes([web.post("/v1/rewards", self._reward), web.get("/health", self._health)])
+        self.app.add_routes([web.delete("/v1/{kind:episodes|users}/{id:.+}", self._erase)])
         self.app.middlewares.insert(0, self._measured)
 
     def _visit(self, request: web.Request) -> _Visit:
@@ -57,14 +63,29 @@ class GatewayRoutes:
         return _Visit(self._traffic, episode)
 
     async def _reward(self, request: web.Request) -> web.Response:
-        """Without a key of its own, it takes that of the chat routes."""
-        _require(self._keys.rewards or self._keys.chat, REWARD_KEY if self._keys.rewards else API_KEY, request)
+        self._require_the_reward_key(request)
         with contextlib.ExitStack() as holding:
             posted = read_feedback(body := await self._bodies.read(request, holding))
             if not await self._feedback.write(posted.records, Attempt.of(request, body)):
                 message = "Neither the broker nor this gateway's spool can take it."
                 raise ApiError(503, f"{message} Send the feedback again, with an id so that it counts once.")
         return json_response(posted.answer)
+
+    async def _erase(self, request: web.Request) -> web.Response:
+        self._require_the_reward_key(request)
+        id, retrain = request.match_info["id"], request.query.get("retrain", "false")
+        if len(id) > LONGEST_ID:
+            raise ApiError(400, f"No id has over {LONGEST_ID} characters.")
+        if retrain not in ("true", "false") or request.query.keys() - {"retrain"}:
+            raise ApiError(400, "The only parameter is retrain, which is true or false. Percent-encode the id.")
+        of = Erase.of_user if request.match_info["kind"] == "users" else Erase.of_episode
+        if not await self._erasures.request(erase := of(id, retrain=retrain == "true")):
+            raise ApiError(503, "Neither the broker nor this gateway's spool can take it. Send the request again.")
+        return json_response({"id": erase.id, "retrain": erase.retrain}, status=202)
+
+    def _require_the_reward_key(self, request: web.Request) -> None:
+        """Without a key of its own, feedback takes that of the chat routes."""
+        _require(self._keys.rewards or self._keys.chat, REWARD_KEY if self._keys.rewards else API_KEY, request)
 
     async def _health(self, request: web.Request) -> web.Response:
         return health_of(self._metrics)

@@ -6,6 +6,7 @@ one of a single call: any gateway would apply it alike.
 
 import asyncio
 import secrets
+from collections.abc import Callable
 from dataclasses import replace as replaced
 from typing import NamedTuple
 
@@ -112,6 +113,9 @@ class Traffic:
     def versions(self) -> list[str]:
         """The names by which a call may ask for one."""
         return list(held.names) if (held := self._model.held) else []
+
+    def forget(self, is_erased: Callable[[str], bool]) -> None:
+        self._memories.forget_all(is_erased)
 
     async def finish(self, seconds: float) -> None:
         """Once the clients have gone: wait until what their streams were sent is logged."""

@@ -36,18 +36,26 @@ class _Window:
     steps: dict[int, int] = field(default_factory=dict)
 
 
-async def fetch(
-    log: Log, topics: Topics, versions: range, encode_correction: EncodeCorrection
-) -> AsyncGenerator[tuple[Updated | RolledBack, list[Example]], None]:
-    """The event that made each of these versions. An update comes with its examples, just as it took them."""
-    if not versions:
-        return
-    snapshot = await newest_snapshot(log, topics.weights, at_most=versions.start - 1)
+async def read_versions(log: Log, topics: Topics, numbers: Sequence[int]) -> list[Updated | RolledBack]:
+    """The event that made each of these versions."""
+    if not numbers:
+        return []
+    snapshot, wanted = await newest_snapshot(log, topics.weights, at_most=min(numbers) - 1), set(numbers)
     ledger = read_events(log, topics.weights, LEDGER, {0: snapshot.ledger_from if snapshot else 0}, skip_deleted=True)
-    events = [e async for _, e in ledger if isinstance(e, Updated | RolledBack) and e.version.number in versions]
-    if missing := set(versions) - {event.version.number for event in events}:
+    events = [e async for _, e in ledger if isinstance(e, Updated | RolledBack) and e.version.number in wanted]
+    if missing := wanted - {event.version.number for event in events}:
         raise RecordsGoneError(f"The log no longer holds update {min(missing)}.")
-    taken = [event.examples if isinstance(event, Updated) else [] for event in events]
+    return events
+
+
+async def fetch_examples(
+    log: Log, topics: Topics, updates: Sequence[Updated], encode_correction: EncodeCorrection
+) -> AsyncGenerator[tuple[Updated, list[Example]], None]:
+    """Each of these updates with its examples, just as it took them."""
+    if not updates:
+        return
+    snapshot = await newest_snapshot(log, topics.weights, at_most=updates[0].version.number - 1)
+    taken = [update.examples for update in updates]
     window_of = {outcome.group: index // _WINDOW for index, outcomes in enumerate(taken) for outcome in outcomes}
     windows: defaultdict[int, _Window] = defaultdict(_Window)
     ready_from = snapshot.tasks.ready_from if snapshot else None
@@ -58,7 +66,7 @@ async def fetch(
             window.ready.setdefault(partition, record.offset)
             window.steps[partition] = min(group.steps_offset, window.steps.get(partition, group.steps_offset))
 
-    for index, (event, outcomes) in enumerate(zip(events, taken, strict=True)):
+    for index, (event, outcomes) in enumerate(zip(updates, taken, strict=True)):
         if index % _WINDOW == 0:
             groups = await _assemble(log, topics, windows[index // _WINDOW])
         live = iter(await _fetch_live(log, topics, [one for one in outcomes if not one.group], encode_correction))
@@ -84,7 +92,7 @@ def steps_of(replies: Sequence[Replied]) -> list[TokenStep]:
     return steps
 
 
-def live_example(id: str, pointer: LivePointer, replies: Sequence[Replied]) -> Example:
+def live_example(pointer: LivePointer, replies: Sequence[Replied]) -> Example:
     """It has one episode. Unless feedback gave it advantages, it is compared with the batch's other live episodes."""
     steps, problem = list[TokenStep](), ""
     try:
@@ -96,14 +104,15 @@ def live_example(id: str, pointer: LivePointer, replies: Sequence[Replied]) -> E
     ending = Ending(EndReason.DONE, pointer.reward or 0.0, is_correct(pointer.reward or 0.0))
     episode = LoggedEpisode(steps, ending, pointer, pointer.sampling, replies=replies)
     usable = [] if problem else [episode]
+    id = replies[0].episode if replies else ""
     return Example(id, "traffic", "reinforce", "traffic", [episode], usable, problem, may_be_stale=True)
 
 
 def corrected_example(
-    id: str, pointer: LivePointer, replies: Sequence[Replied], feedback: Feedback | None, encode: EncodeCorrection
+    pointer: LivePointer, replies: Sequence[Replied], feedback: Feedback | None, encode: EncodeCorrection
 ) -> tuple[Example, bool]:
     """The correction as the one reply to the last reply's prompt, and whether it differs from that reply."""
-    example = live_example(id, pointer, replies)
+    example = live_example(pointer, replies)
     example.objective, (served,) = "imitate", example.ended
     if feedback is None:
         example.set_aside(served, "its correction has been deleted from the log")
@@ -113,8 +122,8 @@ def corrected_example(
     start = len(tokens) - last.step.sampled - last.opening
     try:
         prompt, reply, differs = encode(tokens[:start].tolist(), tokens[start:].tolist(), feedback.corrected_reply)
-    except InputError as error:
-        example.set_aside(served, f"its correction cannot be written as a reply: {error}")
+    except InputError:  # its message may quote the user, and the ledger must not
+        example.set_aside(served, "the chat template cannot write its correction as a reply")
         return example, True
     step = TokenStep(0, pack(prompt, TOKEN), pack(reply, TOKEN), pack([0.0] * len(reply), LOGPROB), last.step.version)
     example.ended = example.episodes = [replace(served, steps=[step], replies=[last])]
@@ -122,18 +131,18 @@ def corrected_example(
 
 
 async def _fetch_live(log: Log, topics: Topics, outcomes: Sequence[Outcome], encode: EncodeCorrection) -> list[Example]:
-    wanted = [(o.id, at) for o in outcomes for at in (*o.episodes, *o.left_out) if isinstance(at, LivePointer)]
-    replies = await read_replies(log, topics, {offset for _, at in wanted for offset in at.offsets})
-    corrected = {offset for _, at in wanted if at.is_corrected for offset in at.feedback or ()}
+    wanted = [at for o in outcomes for at in (*o.episodes, *o.left_out) if isinstance(at, LivePointer)]
+    replies = await read_replies(log, topics, {offset for at in wanted for offset in at.offsets})
+    corrected = {offset for at in wanted if at.is_corrected for offset in at.feedback or ()}
     feedback = {one.offset: decode_feedback(one.value) for one in await _read_at(log, topics.rewards, corrected)}
 
-    def example(id: str, pointer: LivePointer) -> Example:
+    def example(pointer: LivePointer) -> Example:
         own = [replies[offset] for offset in pointer.offsets if offset in replies]
         if pointer.is_corrected and pointer.feedback:
-            return corrected_example(id, pointer, own, feedback.get(pointer.feedback[0]), encode)[0]
-        return live_example(id, pointer, own)
+            return corrected_example(pointer, own, feedback.get(pointer.feedback[0]), encode)[0]
+        return live_example(pointer, own)
 
-    return [example(*pair) for pair in wanted]
+    return list(map(example, wanted))
 
 
 async def _read_at(log: Log, topic: str, offsets: Collection[int]) -> list[Record]:
@@ -169,7 +178,8 @@ async def _assemble(log: Log, topics: Topics, window: _Window) -> dict[str, Exam
 def _as_taken(example: Example | None, outcome: Outcome, update: int) -> Example:
     """Set aside again what the update did not use."""
     if example is None or sum(one.pointer in outcome.episodes for one in example.episodes) < len(outcome.episodes):
-        raise RecordsGoneError(f"The log no longer holds the episodes of update {update}.")
+        cause = f": {example.problem}" if example and example.problem else ""
+        raise RecordsGoneError(f"The log no longer holds the episodes of update {update} ({outcome.id}{cause}).")
     for episode in example.episodes:
         if episode.pointer not in outcome.episodes:
             example.set_aside(episode, outcome.reason)

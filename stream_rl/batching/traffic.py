@@ -138,13 +138,14 @@ class TrafficSource:
             lessons.add_rated_silence(silent, unrated)
         elif unrated == "auto":
             lessons.balance(functools.partial(self._silent_before, version))
+        votes = lessons.votes(lambda episode: not self._waiting.has_had_a_turn(episode))
         self._waiting.take([match.piece.offset for turn in turns for match in turn.matches])
         self._backlog.decisions.rated += sum(turn.is_first for turn in turns)
         ratings = with_ratings({}, lessons.ratings)
         self._ratings, self._silence.start = with_ratings(self._ratings, ratings), silence_from
         self._uncommitted += 1
         fullness = min(1.0, (len(turns) + len(silent)) / self._serve.episodes_per_update)
-        progress = replace(self._progress(), ratings=ratings, votes=lessons.votes(turns))
+        progress = replace(self._progress(), ratings=ratings, votes=votes)
         return Batch(lessons.examples(), progress, fullness)
 
     async def committed(self, update: Updated) -> None:

@@ -270,6 +270,8 @@ def replay(
         else:
             verdict = "are the run's own, bit for bit" if result.identical else "differ from the run's"
             print(f"After {result.updates} updates the weights {verdict}. The model is in {result.model_dir}")
+            if result.inexact:
+                print(f"These updates lack episodes that have been erased: {', '.join(map(str, result.inexact))}.")
 
 
 @app.command()

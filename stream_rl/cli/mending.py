@@ -1,5 +1,7 @@
-"""The commands that put something right in a run: `retry`, `rollback` and `promote`."""
+"""The commands that put something right in a run: `retry`, `rollback`, `promote` and `retract`."""
 
+import logging
+import time
 from typing import Annotated
 
 import typer
@@ -9,7 +11,8 @@ from stream_rl.cli.arguments import Json, Overrides, RunPath
 from stream_rl.cli.running import command, print_json, run, with_log
 from stream_rl.config import load_config
 from stream_rl.inspection.failed_tasks import Retried, retry_failed
-from stream_rl.launcher import requests
+from stream_rl.launcher import requests, retracting
+from stream_rl.runtime.times import parse_period
 from stream_rl.stream.connection import visit_run
 from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.topics import Topics
@@ -69,3 +72,40 @@ def promote(
         print_json({"version": verdict.version})
     else:
         print(f"Version {verdict.version} is promoted. Gateways serve it once they have loaded it.")
+
+
+@app.command()
+def retract(
+    run_path: RunPath,
+    source: Annotated[str, typer.Option(help="The feedback's source, or '' for feedback that names none.")],
+    overrides: Overrides = None,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help="From then on, as in 2026-03-01T14:30.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="Before then, as in 2h for two hours ago.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would do.")] = False,
+    json: Json = False,
+) -> None:
+    """Void one source's feedback, and train again from the log without it, whether the run is stopped or running."""
+    with command():
+        logging.getLogger(retracting.__name__).setLevel(logging.INFO)
+        config, period = load_config(run_path, overrides or ()), parse_period(since, until, time.time())
+        result = run(retracting.retract(config, source, period, dry_run=dry_run))
+    if json:
+        return print_json(result)
+    if not result.feedback:
+        return print("The source has no feedback in that period that is not retracted already.")
+    print(f"{result.feedback:,} pieces of feedback {'would be' if dry_run else 'are'} retracted.")
+    if result.first_version is None:
+        return print("No version has learned from them.")
+    print(f"Version {result.first_version} was the first to learn from them.")
+    if result.clean_version is None:
+        print(f"Gateways serve version {result.served}, which has not.")
+    else:
+        went = "would go" if dry_run else "went"
+        print(f"Gateways {went} back from version {result.served} to version {result.clean_version}.")
+    if dry_run:
+        print(f"Mending the run takes {result.updates:,} updates.")
+    elif result.version is not None:
+        print(
+            f"Version {result.version} is the result of {result.updates:,} updates that were done again without them."
+        )
+    return None

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from stream_rl.inspection.live_outcomes import LiveOutcomes
 from stream_rl.inspection.traffic_history import Take
 from stream_rl.stream.canary import Canary, Tally, Vote
-from stream_rl.stream.feedback import decode_feedback
 from stream_rl.stream.ledger_events import Verdict
 
 _FEWEST_VOTES, _ERROR, _TIGHTEST_AT = 20, 0.05, 300
@@ -77,10 +76,10 @@ class CanaryRecount:
 def faulty_votes(outcomes: LiveOutcomes, oldest_reply: int, oldest_feedback: int) -> list[str]:
     """An update is checked if the log still holds all replies of its rated examples.
 
-    An episode's only feedback must vote, and what follows a rating that stands must not. The rest depends on what the
-    learner found replaced, so it may.
+    An episode's only feedback must vote, and none may once an update has taken the episode. The rest depends on what
+    the learner had passed over, so it may.
     """
-    rated, faulty, has_a_rating = defaultdict[int, list[Take]](list), list[int](), set[int]()
+    rated, faulty, was_taken = defaultdict[int, list[Take]](list), list[int](), set[int]()
     for take in outcomes.history.takes:
         if take.pointer.feedback and take.pointer.advantages and not take.pointer.is_corrected:
             rated[take.update].append(take)
@@ -90,23 +89,25 @@ def faulty_votes(outcomes: LiveOutcomes, oldest_reply: int, oldest_feedback: int
     def is_the_only_feedback(take: Take) -> bool:
         id = outcomes.recount.replies[take.pointer.offsets[0]].episode
         began = outcomes.recount.episodes(id)[0].began
-        if oldest_feedback and began - outcomes.history.window_at(take.pointer.offsets[0]) <= trimmed_at:
+        if outcomes.erased_feedback or (
+            oldest_feedback and began - outcomes.history.window_at(take.pointer.offsets[0]) <= trimmed_at
+        ):
             return False
         return {at for at in naming(id) if at < take.progress.feedback_until} <= set(take.pointer.feedback or ())
 
     for update in sorted(rated.keys() | outcomes.history.votes.keys()):
         must, may = Counter[tuple[object, ...]](), Counter[tuple[object, ...]]()
-        if any(min(take.pointer.offsets) < oldest_reply for take in rated[update]):
+        if any(
+            min(take.pointer.offsets) < oldest_reply or outcomes.lacks_erased(take.pointer) for take in rated[update]
+        ):
             continue
         for take in rated[update]:
             if vote := _vote_of(take, outcomes):
-                held = [sent for at in take.pointer.feedback or () if (sent := outcomes.sent.get(at))]
-                own = [decode_feedback(sent.record.value) for sent in held if len(sent.targets) == 1]
-                may[_key_of(vote)] += not (own and take.pointer.offsets[0] in has_a_rating)
+                may[_key_of(vote)] += take.pointer.offsets[0] not in was_taken
                 must[_key_of(vote)] += is_the_only_feedback(take)
-                has_a_rating.update([take.pointer.offsets[0]] * any(one.id is None for one in own))
         if not must <= Counter(map(_key_of, outcomes.history.votes.get(update, ()))) <= may:
             faulty.append(update)
+        was_taken.update(take.pointer.offsets[0] for take in rated[update])
     return [f"{len(faulty)} updates have other votes than their feedback gives, the first {n}" for n in faulty[:1]]
 
 

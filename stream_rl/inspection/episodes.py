@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from stream_rl.batching.assembler import AssembledGroup
-from stream_rl.batching.fetch import fetch
+from stream_rl.batching.fetch import fetch_examples, read_versions
+from stream_rl.batching.retraction.blame import read_void
 from stream_rl.broker.log import Log, Reader, Record
 from stream_rl.config.sources import source_named_by
 from stream_rl.data.demonstrations import ExactTokens
@@ -21,6 +22,7 @@ from stream_rl.runtime.times import as_iso
 from stream_rl.stream.events import READY, STEPS
 from stream_rl.stream.examples import Example, LivePointer, LoggedEpisode
 from stream_rl.stream.ledger import Ledger
+from stream_rl.stream.ledger_events import RunState, Updated
 from stream_rl.stream.topics import Topics
 
 
@@ -232,7 +234,9 @@ async def taken_by(log: Log, topics: Topics, update: int, reader: TurnReader) ->
     latest = (await Ledger.read(log, topics, history=False)).latest
     if latest is None or update > latest.number:
         raise InputError(f"There is no update {update}. The run is at version {latest.number if latest else 0}.")
-    async for _, examples in fetch(log, topics, range(update, update + 1), reader.correction_tokens):
+    erased, events = await read_void(log, topics, RunState()), await read_versions(log, topics, [update])
+    left = [erased.leave_out_of(event) for event in events if isinstance(event, Updated)]
+    async for _, examples in fetch_examples(log, topics, left, reader.correction_tokens):
         for example in examples:
             for episode in example.episodes:
                 yield FoundEpisode(example, episode)

@@ -39,6 +39,7 @@ def faulty_examples(outcomes: LiveOutcomes, oldest_reply: int, oldest_feedback: 
     for take in outcomes.history.takes:
         pointer = take.pointer
         is_whole = min(pointer.offsets) >= oldest_reply and all(at >= oldest_feedback for at in pointer.feedback or ())
+        is_whole = is_whole and not outcomes.lacks_erased(pointer)
         if take.progress.closes or not is_whole or not (fault := _fault(pointer, recount, outcomes.sent)):
             continue
         # A reply that reached the log afterwards may have changed the episode, or what a target names.

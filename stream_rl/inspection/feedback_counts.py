@@ -20,7 +20,8 @@ from stream_rl.stream.topics import Topics
 from stream_rl.stream.traffic_state import FEEDBACK_OUTCOMES, TrafficState
 from stream_rl.stream.upgrade import has_topic
 
-OUTCOMES = ("used", "waiting", "no_signal", "replaced", "unmatched", "expired")
+OUTCOMES = ("used", "waiting", "no_signal", "replaced", "unmatched", "expired", "retracted", "erased")
+_NOT_WASTED = ("trained", "retracted", "erased")
 _TAIL_RECORDS = 1000
 _UPDATES_FOR_A_PACE = 3
 """The first update after a pause includes that pause in its time."""
@@ -40,7 +41,7 @@ class Tail(NamedTuple):
 
 class FeedbackCounts(msgspec.Struct, frozen=True):
     records: int
-    """The sum of the next six."""
+    """The sum of the next eight."""
     used: int
     waiting: int
     no_signal: int
@@ -48,8 +49,11 @@ class FeedbackCounts(msgspec.Struct, frozen=True):
     unmatched: int
     """It includes the feedback that still counts if its target comes."""
     expired: int
+    retracted: int
+    erased: int
+    """Here it counts only if that came before its turn."""
     reasons: dict[str, int]
-    """All that is neither used nor waiting, by why it taught nothing, with the commonest reason first."""
+    """All that is neither used, waiting nor taken back, by why it taught nothing, with the commonest reason first."""
     overdue: int
     """How much waits for the learner, and not for its episode's end. It is an estimate."""
 
@@ -81,6 +85,8 @@ async def read_tail(log: Log, topics: Topics, traffic: TrafficState) -> Tail:
 def count_feedback(serve: ServeConfig, ledger: Ledger, unread: int = 0) -> FeedbackCounts:
     traffic = ledger.traffic
     reasons = Counter({reason: traffic.feedback.get(reason, 0) for reason in FEEDBACK_OUTCOMES})
+    reasons.subtract(taken_back := {why: count for why, count in traffic.taken_back.items() if why in reasons})
+    reasons["retracted"] += sum(taken_back.values())
     reasons["unmatched"] += traffic.unmatched
     outcomes = dict.fromkeys(OUTCOMES, 0) | {"waiting": traffic.waiting - traffic.unmatched + unread}
     for reason, count in reasons.items():
@@ -88,7 +94,7 @@ def count_feedback(serve: ServeConfig, ledger: Ledger, unread: int = 0) -> Feedb
     return FeedbackCounts(
         records=sum(outcomes.values()),
         **outcomes,
-        reasons={reason: count for reason, count in reasons.most_common() if count and reason != "trained"},
+        reasons={why: count for why, count in reasons.most_common() if count and why not in _NOT_WASTED},
         overdue=_overdue(serve, ledger, outcomes["waiting"]),
     )
 

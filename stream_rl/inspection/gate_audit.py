@@ -11,6 +11,7 @@ from stream_rl.inspection.canary_audit import CanaryRecount
 from stream_rl.stream.ledger_events import (
     CanaryStarted,
     LedgerEvent,
+    Retracting,
     Revalidated,
     RolledBack,
     RunOpened,
@@ -55,8 +56,13 @@ class GateCheck:
                 if self._failures >= self._patience:
                     self._breaches.append(f"version {event.version.number} was trained where a rollback was due")
                 self._take_version(event, is_served=False)
+            case Retracting() if event.feedback or event.tainted:
+                self._failures, self._patience, self._canary, self._passed, self._plays = 0, _PATIENCE, None, None, []
+                if event.served:
+                    self._promoted_weights, self._is_unserved = event.served.weights, True
             case RolledBack():
-                self._failures, self._patience = 0, _PATIENCE if event.is_served else 2 * self._patience
+                self._failures = 0
+                self._patience = _PATIENCE if event.is_served or event.retrained else 2 * self._patience
                 self._canary = self._passed = None
                 self._take_version(event, is_served=event.is_served)
             case Validated() | Revalidated():

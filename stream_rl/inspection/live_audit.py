@@ -5,7 +5,7 @@ The figures for what came before the snapshot that the audit begins at are that 
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import msgspec
 
@@ -15,7 +15,9 @@ from stream_rl.inspection.canary_audit import faulty_votes
 from stream_rl.inspection.example_audit import faulty_examples, taken_twice
 from stream_rl.inspection.gate_audit import GateCheck
 from stream_rl.inspection.live_outcomes import RESULTS, SHOWN, LiveOutcomes, Standing
+from stream_rl.inspection.retraction_audit import RetractionCheck
 from stream_rl.inspection.traffic_history import TrafficHistory
+from stream_rl.stream.erasures import Erasures
 from stream_rl.stream.events import read_events
 from stream_rl.stream.ledger_events import LEDGER, LedgerEvent, RunSnapshot, RunState
 from stream_rl.stream.live_events import Stamp
@@ -63,10 +65,13 @@ class _Numbering:
         self._series = defaultdict[str, tuple["array[int]", "array[int]"]](lambda: (array("q"), array("q")))
 
     def add(self, records: Iterable[Record]) -> None:
-        for record in records:
-            if stamp := Stamp.of(record):
+        self.add_stamps((record.offset, Stamp.of(record)) for record in records)
+
+    def add_stamps(self, stamps: Iterable[tuple[int, Stamp | None]]) -> None:
+        for offset, stamp in stamps:
+            if stamp:
                 offsets, numbers = self._series[stamp.series]
-                offsets.append(record.offset)
+                offsets.append(offset)
                 numbers.append(stamp.number)
 
     def missing(self, oldest: int) -> tuple[int, int]:
@@ -82,11 +87,13 @@ class LiveAuditor:
     def __init__(self, start: RunSnapshot | None, serve: ServeConfig, breaches: list[str]) -> None:
         self._breaches = breaches
         self._gate = GateCheck(start.state if start else RunState(), breaches)
+        self._retractions = RetractionCheck(start.state if start else RunState(), breaches)
         self._history = TrafficHistory(start, serve.reward_window)
         self._outcomes = LiveOutcomes(self._history, serve.unrated)
 
     def add(self, event: LedgerEvent) -> None:
         self._gate.add(event)
+        self._retractions.add(event)
         self._history.add(event)
 
     async def finish(self, log: Log, topics: Topics) -> tuple[LiveAudit, FeedbackAudit]:
@@ -100,17 +107,21 @@ class LiveAuditor:
         async for records in read_all(log, topics.live, skip_deleted=True):
             replies.add(records)
             outcomes.add_replies(topics.live, records)
+        erasures = await Erasures.read(log, topics)  # last, since it names each record before that is removed
+        for numbering, erased in ((replies, erasures.replies), (feedback, erasures.feedback)):
+            numbering.add_stamps(erased.items())
+        outcomes.leave_out(erasures)
         outcomes.place_takes()
         # Asked last, since a retention may have deleted records while they were being read.
         oldest_reply, oldest = [(await log.held_offsets(topic))[0].start for topic in (topics.live, topics.rewards)]
 
         deleted, never_logged = feedback.missing(oldest)
-        counts = self._count_missing_feedback(oldest, deleted) + Counter(lost=never_logged)
+        counts = self._count_missing_feedback(oldest, deleted, erasures.feedback) + Counter(lost=never_logged)
         episodes, states = self._count_episodes()
         held = Counter(states.get(at) or outcomes.state_of(sent) for at, sent in outcomes.sent.items())
-        gone = Counter(decision for at, decision in history.decided.items() if at not in outcomes.sent)
-        for state, count in (*held.items(), *gone.items(), *history.before.feedback.items()):
+        for state, count in (*held.items(), *self._count_deleted_feedback(erasures).items()):
             counts.update({SHOWN[state]: count} if state else {})
+        self._retractions.finish(outcomes)
 
         twice, silences = taken_twice(history.takes)
         for count, fault in (
@@ -138,14 +149,29 @@ class LiveAuditor:
         if count := self._gate.forbidden_replies(by_version):
             self._breaches.append(f"{count} replies came from versions that were not promoted, and no candidates")
 
-    def _count_missing_feedback(self, oldest: int, numbered: int) -> Counter[str]:
+    def _count_deleted_feedback(self, erasures: Erasures) -> Counter[str]:
+        """The states of the feedback that only the ledger still counts. A snapshot's totals cover some that is held."""
+        history, outcomes = self._history, self._outcomes
+        known = outcomes.sent.keys() | erasures.feedback.keys()
+        states = Counter(why for at, why in history.decided.items() if at not in known) + Counter(
+            history.before.feedback
+        )
+        states["erased"] += sum(not history.is_counted(at) for at in erasures.feedback)
+        # The ledger says what the retracted records had been, and the recount has moved those that it can see.
+        unseen = history.taken_back - Counter(why for at, why in history.decided.items() if at in outcomes.retracted)
+        moved = unseen & states
+        states["retracted"] += moved.total() - sum(map(history.is_counted, outcomes.retracted))
+        states.subtract(moved)
+        return states
+
+    def _count_missing_feedback(self, oldest: int, numbered: int, erased: Container[int]) -> Counter[str]:
         """Mark the feedback that is lost, and count that which was deleted before it had an outcome.
 
         `numbered` of the deleted records were a gateway's. Any other may have been a dead letter or the end of a
         transaction, so it counts only if the ledger says that it was waiting or that the learner never got to it.
         """
         history, outcomes = self._history, self._outcomes
-        gone = {at for at in history.was_waiting if at not in outcomes.sent and at not in history.decided}
+        gone = {at for at in history.was_waiting if not (at in outcomes.sent or at in history.decided or at in erased)}
         accounted = sum(history.before.feedback.values()) + sum(at < oldest for at in history.decided)
         undecided, deleted = len(outcomes.undecided()), len(gone)
         if oldest > history.feedback_until and (history.feedback_until or not history.closed_until):

@@ -103,7 +103,7 @@ class LiveReader:
             held = await read_replies(self._log, self._topics, [at for one in pointers for at in one.offsets])
             for (standing, facts), pointer in zip(some, pointers, strict=True):
                 replies = [held[at] for at in pointer.offsets if at in held]
-                example = live_example(standing.episode.replies[0].episode, pointer, replies)
+                example = live_example(pointer, replies)
                 yield FoundEpisode(example, example.ended[0], standing.episode.began, facts)
 
     def _pointer(self, standing: Standing) -> LivePointer:
@@ -116,7 +116,7 @@ class LiveReader:
         """Each rating that stands, with the replies that it names. A preference counts as 1 and -1."""
         latest, verdicts = dict[object, int](), list[tuple[Iterable[Reply], float]]()
         for offset, state in sorted(standing.feedback.items()):
-            if state not in ("replaced", "unmatched", "too_late"):
+            if state not in ("replaced", "unmatched", "too_late", "retracted"):
                 given = decode_feedback((record := self._outcomes.sent[offset].record).value)
                 unnamed = stamp[:2] if (stamp := Stamp.of(record)) else offset
                 latest[str(given.target), str(given.source), unnamed if given.id is None else str(given.id)] = offset

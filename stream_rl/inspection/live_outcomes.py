@@ -4,7 +4,7 @@ An episode has one outcome, which is the best result that an update gave it. One
 its feedback. `audit` counts these, and `inspect` shows them.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, field
 
 import msgspec
@@ -12,8 +12,11 @@ import msgspec
 from stream_rl.broker.log import Record
 from stream_rl.inspection.recount import LiveEpisode, Recount, Reply
 from stream_rl.inspection.traffic_history import Take, TrafficHistory
-from stream_rl.stream.feedback import decode_feedback
+from stream_rl.stream.erasures import Erasures
+from stream_rl.stream.examples import LivePointer
+from stream_rl.stream.feedback import Feedback, decode_feedback
 from stream_rl.stream.live_events import LIVE, Replied, event_time, split_target
+from stream_rl.stream.retraction import Retraction
 from stream_rl.stream.traffic_state import FEEDBACK_OUTCOMES
 
 SHOWN = {**FEEDBACK_OUTCOMES, "closed": "used", "waiting": "waiting", "lost": "lost"}
@@ -63,6 +66,11 @@ class LiveOutcomes:
         self.recount = Recount(history.window_at)
         self.sent: dict[int, Sent] = {}
         self.lost: set[int] = set()
+        self.retracted: dict[int, Retraction] = {}
+        """For each piece of feedback that is void, the first retraction that covers it."""
+        self._retractions_seen = 0
+        self.erased_replies: Set[int] = set()
+        self.erased_feedback: Set[int] = set()
         self.takes_of_deleted: list[Take] = []
         self._takes_all_silence = not isinstance(unrated, str)
         self._by_target: dict[str, list[Sent]] = {}
@@ -72,6 +80,7 @@ class LiveOutcomes:
 
     def add_feedback(self, records: list[Record]) -> None:
         self._clock = max([self._clock, *(record.time for record in records)])
+        self._retractions_seen = self._retractions_seen if self.sent else len(self.history.retractions)
         for record in records:
             try:
                 given = decode_feedback(record.value)
@@ -79,6 +88,7 @@ class LiveOutcomes:
                 continue
             targets = (str(given.target),) if given.better_than is None else (str(given.target), str(given.better_than))
             self.sent[record.offset] = sent = Sent(record, event_time(record), targets, given.reward)
+            self._note_if_retracted(sent, given)
             for target in targets:
                 self._by_target.setdefault(split_target(target)[0], []).append(sent)
 
@@ -93,6 +103,19 @@ class LiveOutcomes:
                 if self.recount.add(reply):
                     added.append(reply)
         return added
+
+    def leave_out(self, erasures: Erasures) -> None:
+        """Feedback that is about to be removed counts as erased already."""
+        self.erased_replies, self.erased_feedback = erasures.replies.keys(), erasures.feedback.keys()
+        for offset in self.erased_feedback & self.sent.keys():
+            self.retracted.pop(offset, None)
+            for target in (sent := self.sent.pop(offset)).targets:
+                self._by_target[split_target(target)[0]].remove(sent)
+
+    def lacks_erased(self, pointer: LivePointer) -> bool:
+        return not (
+            self.erased_replies.isdisjoint(pointer.offsets) and self.erased_feedback.isdisjoint(pointer.feedback or ())
+        )
 
     def place_takes(self) -> None:
         """Call it once `live` has been read as far as the ledger's updates had."""
@@ -117,7 +140,13 @@ class LiveOutcomes:
 
     def state_of(self, sent: Sent) -> str | None:
         """A key of SHOWN, or None if the part of the ledger that had its outcome has been deleted."""
+        if self._retractions_seen < len(self.history.retractions):  # the ledger is being followed
+            self._retractions_seen = len(self.history.retractions)
+            for one in self.sent.values():
+                self._note_if_retracted(one, decode_feedback(one.record.value))
         offset = sent.record.offset
+        if offset in self.retracted:
+            return "retracted"
         if (decision := self.history.decided.get(offset)) or self.history.is_counted(offset):
             return decision
         return "lost" if offset in self.lost else "waiting" if self._is_matched(sent) else "unmatched"
@@ -144,6 +173,11 @@ class LiveOutcomes:
                 if is_closed or recount.end_of(standing.episode) <= self._clock:
                     standing.has_ended, standing.outcome = True, self._outcome_of_ended(standing)
                 yield standing
+
+    def _note_if_retracted(self, sent: Sent, given: Feedback) -> None:
+        offset = sent.record.offset
+        if rule := next((one for one in self.history.retractions if one.covers(offset, sent.time, given)), None):
+            self.retracted[offset] = rule
 
     def _is_matched(self, sent: Sent) -> bool:
         return all(self.recount.named(target, sent.time) for target in sent.targets)

@@ -13,6 +13,7 @@ from stream_rl.inspection.charts import Chart, Line, chart
 from stream_rl.inspection.feedback_advice import feedback_status
 from stream_rl.inspection.findings import Findings
 from stream_rl.inspection.promotion import canary_status, in_points, verdict_in_words
+from stream_rl.inspection.retraction import retraction_in_words, retraction_status
 from stream_rl.inspection.serving import Serving
 from stream_rl.inspection.status import idle_share
 from stream_rl.runtime.escaping import printable
@@ -52,6 +53,8 @@ def render(config: Config, findings: Findings) -> str:
         outcome_of=FEEDBACK_OUTCOMES,
         tiles=[*_tiles(updates, scores), *_serving_tiles(findings.serving, ledger)],
         canary=ledger and canary_status(ledger),
+        retractions=[(row["update"], retraction_in_words(row)) for row in findings.rows if row["kind"] == "retraction"],
+        last_retraction=ledger and retraction_status(ledger),
         canary_tiles=list(_canary_tiles(ledger)),
         verdicts=[_verdict_cells(row) for row in reversed(verdicts[-_MOST_VERDICTS:])],
         verdict_count=len(verdicts),
@@ -85,7 +88,9 @@ def _tiles(updates: list[Row], scores: list[Row]) -> Iterator[Tile]:
 def _serving_tiles(serving: Serving | None, ledger: Ledger | None) -> Iterator[Tile]:
     if serving is not None and serving.requests:
         # The last reply may have been a candidate's.
-        version = ledger.gate.promoted.number if ledger and ledger.gate else serving.version
+        version = (
+            ledger.served.number if ledger and ledger.served and (ledger.gate or ledger.retracting) else serving.version
+        )
         yield Tile("Served version", f"{version}", f"rollbacks: {serving.rollbacks:,}")
         yield Tile("Requests a second", f"{serving.requests_a_second or 0:.3g}", f"over the last {serving.requests:,}")
         yield Tile("Median latency", f"{serving.latency_median:.2f} s", f"99th percentile {serving.latency_p99:.2f} s")

@@ -14,6 +14,7 @@ from stream_rl.inspection.feedback_advice import FeedbackStatus, feedback_status
 from stream_rl.inspection.feedback_counts import read_tail
 from stream_rl.inspection.promotion import CanaryStatus, canary_status
 from stream_rl.inspection.queues import Pipeline, Queues, read_inbox
+from stream_rl.inspection.retraction import RetractionStatus, retraction_status
 from stream_rl.inspection.serving import Serving, read_serving
 from stream_rl.stream.events import Round
 from stream_rl.stream.ledger import Ledger
@@ -65,6 +66,7 @@ class Status(msgspec.Struct, frozen=True):
     """It has the fields of its row in metrics.jsonl."""
     serving: Serving | None
     feedback: FeedbackStatus | None
+    retraction: RetractionStatus | None
 
 
 async def read_status(config: Config, log: KafkaLog, *, stopped: bool) -> Status:
@@ -133,6 +135,7 @@ def diagnose(
         last_verdict=metrics_row(ledger.last_verdict) if ledger.last_verdict else None,
         serving=serving,
         feedback=feedback,
+        retraction=retraction_status(ledger),
     )
 
 
@@ -145,6 +148,8 @@ def idle_share(rows: Sequence[Mapping[str, Any]]) -> float | None:
 def _state(config: Config, ledger: Ledger, queues: Queues) -> tuple[State, str, Bottleneck | None]:
     if ledger.latest is None:
         return "not started", "No learner has opened the run.", "learner"
+    if retracting := ledger.retracting:
+        return "training", f"A retraction has done {retracting.done} of its {retracting.updates} updates.", "learner"
     if ledger.ended is not None:
         return "ended", f"{ledger.ended.reason[:1].upper()}{ledger.ended.reason[1:]}.", None
     number = ledger.latest.number

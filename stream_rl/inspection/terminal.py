@@ -43,6 +43,7 @@ def status_text(status: Status) -> Text:
             lines["difference"] = f"{in_points(canary.difference, canary.low, canary.high)} against the promoted one"
         lines["outlook"] = canary.outlook
     lines["last verdict"] = verdict_in_words(status.last_verdict) if status.last_verdict else None
+    lines["retraction"] = status.retraction.in_words if status.retraction else None
     if (serving := status.serving) is not None:
         if serving.requests:
             lines["requests"] = f"{serving.requests_a_second or 0:.3g} a second over the last {serving.requests}"

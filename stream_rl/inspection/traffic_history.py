@@ -8,7 +8,7 @@ import msgspec
 
 from stream_rl.stream.canary import Vote
 from stream_rl.stream.examples import LivePointer, Result
-from stream_rl.stream.ledger_events import LedgerEvent, RunOpened, RunSnapshot, Skipped, Updated
+from stream_rl.stream.ledger_events import LedgerEvent, Retracting, RunOpened, RunSnapshot, Skipped, Updated
 from stream_rl.stream.traffic_state import TrafficProgress, TrafficState, results_in
 
 
@@ -19,6 +19,8 @@ class Take(msgspec.Struct, frozen=True, gc=False):
     pointer: LivePointer
     result: Result
     progress: TrafficProgress
+    was_used: bool = True
+    """It was not if it was set aside."""
 
 
 class TrafficHistory:
@@ -39,12 +41,19 @@ class TrafficHistory:
         self.decided_twice: set[int] = set()
         self.closed_untaken = Counter[str]()
         """The results of the closed episodes that no update took. The ledger does not say which those were."""
+        self.retractions, self.taken_back = list(before.retractions), Counter(before.taken_back)
+        self._last_retraction = start.state.last_retraction if start else None
         self._windows = list(before.windows)
         self._window = start.state.opened.reward_window if start and start.state.opened else window
 
     def add(self, event: LedgerEvent) -> None:
         if isinstance(event, RunOpened):
             self._window = event.reward_window
+        if isinstance(event, Retracting):
+            if event.rule and not (self._last_retraction and self._last_retraction.request == event.request):
+                self.retractions.append(event.rule)
+                self.taken_back.update(event.outcomes)
+            self._last_retraction = event
         if not isinstance(event, Updated | Skipped) or (progress := event.traffic) is None:
             return
         self.feedback_until, self.waiting = progress.feedback_until, progress.waiting
@@ -60,7 +69,7 @@ class TrafficHistory:
             decided += results_in(event.examples)[1].items()
             self.votes |= {event.version.number: progress.votes} if progress.votes else {}
             self.takes += (
-                Take(event.version.number, pointer, outcome.result, progress)
+                Take(event.version.number, pointer, outcome.result, progress, pointer in outcome.episodes)
                 for outcome in event.examples
                 for pointer in (*outcome.episodes, *outcome.left_out)
                 if isinstance(pointer, LivePointer)

@@ -18,6 +18,7 @@ from stream_rl.config.run_folder import RunFolder, rows_in
 from stream_rl.config.sources import has_own_tasks
 from stream_rl.inspection.feedback_counts import in_words
 from stream_rl.inspection.promotion import verdict_in_words
+from stream_rl.inspection.retraction import retraction_in_words
 from stream_rl.runtime.escaping import one_line, printable
 from stream_rl.stream.topics import Topics
 
@@ -113,11 +114,11 @@ class ProgressView:
             self._shown = {kind: min(version, newest) for kind, version in self._shown.items()}
         rows = [row for row in rows if self._is_new(row)]
         self._shown |= {row["kind"]: row["update"] for row in rows}
-        self._verdicts |= {_name_of(row) for row in rows if row["kind"] == "verdict"}
+        self._verdicts |= {_name_of(row) for row in rows if row["kind"] in ("verdict", "retraction")}
         return rows
 
     def _is_new(self, row: dict[str, Any]) -> bool:
-        if row["kind"] == "verdict":
+        if row["kind"] in ("verdict", "retraction"):
             return _name_of(row) not in self._verdicts
         return bool(row["update"] > self._shown.get(row["kind"], -1))
 
@@ -128,6 +129,10 @@ class ProgressView:
             return f"validation at update {update}: pass@1 {row['pass_at_1']:.1%} on {row['tasks']} tasks{each}"
         if row["kind"] == "verdict":
             return verdict_in_words(row)
+        if row["kind"] == "retraction":
+            return retraction_in_words(row)
+        if row.get("retrained"):
+            return f"version {update} is version {row['to']} and {row['retrained']:,} updates that were done again"
         if row["kind"] == "rollback":
             return f"version {update} has the weights of version {row['to']}"
         self._seconds.append(row["seconds"])

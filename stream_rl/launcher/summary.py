@@ -24,11 +24,12 @@ class Summary(msgspec.Struct):
 
 
 def summarize(folder: RunFolder) -> Summary:
-    rows = [row for row in folder.read_metrics() if row["kind"] != "verdict"]
+    rows = [row for row in folder.read_metrics() if row["kind"] not in ("verdict", "retraction")]
     updates, scores = ([row for row in rows if row["kind"] == kind] for kind in ("train", "val"))
     final = scores[-1]["pass_at_1"] if scores else None
     if rows and rows[-1]["kind"] == "rollback":  # the model is then that of an earlier version
-        final = next((row["pass_at_1"] for row in scores if row["update"] == rows[-1]["to"]), None)
+        same = None if "retrained" in rows[-1] else rows[-1]["to"]
+        final = next((row["pass_at_1"] for row in scores if row["update"] == same), None)
     return Summary(
         str(folder.path),
         str(folder.model),

@@ -31,6 +31,7 @@ from stream_rl.runtime.errors import InputError
 from stream_rl.runtime.processes import GRACE, Child, require_address
 from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.requests import Requests
+from stream_rl.stream.resuming import check_resume
 from stream_rl.stream.topic_checks import warn_of_weak_topics
 from stream_rl.stream.topics import Topics, ensure_topics
 from stream_rl.telemetry.trackers import require_trackers
@@ -72,7 +73,7 @@ async def _train_in(folder: RunFolder, config: Config, services: list[Service], 
     async with own_log(config, broker) as log:
         await ensure_topics(log, config)
         ledger = await Ledger.read(log, Topics(config.run.name), history=False)
-        ledger.check_resume(config)
+        check_resume(ledger, config)
         changed = folder.changed_keys()
         is_asked = (await Requests.read(log, Topics(config.run.name))).first_open(ledger.last_answer)
         if ledger.finished(config.train.updates) and not is_asked:

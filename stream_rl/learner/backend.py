@@ -26,6 +26,7 @@ from stream_rl.update.checkpoints import Checkpoints, Collect
 from stream_rl.update.export import write_model
 from stream_rl.update.hyperparameters import Hyperparameters
 from stream_rl.update.ranks import Ranks
+from stream_rl.update.thinning import thinned
 from stream_rl.update.updater import Updater, UpdateResult
 from stream_rl.weights.probe import make_probe
 from stream_rl.weights.publisher import Publisher
@@ -65,7 +66,7 @@ class Backend:
         self._has_host_memory_to_spare = ranks.device.type == "cuda"
         self._memory = MemoryLimit(self._folder.path / "memory-limit.json", config.learner.max_tokens_per_row)
         self.pinned: set[int] = set()
-        """Checkpoints to keep besides the last two and the best."""
+        """Checkpoints to keep besides the best, and those that thinning leaves."""
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -83,6 +84,17 @@ class Backend:
         """Load `model.name` and try the store. This needs no run yet, so a bad config binds no run folder."""
         await in_thread(Publisher(self._store, "check", 1).check)
         await self._thread.call(self._start_over)
+
+    @property
+    def checkpoints(self) -> list[int]:
+        return self._checkpoints.versions()
+
+    async def drop(self, checkpoints: Sequence[int]) -> None:
+        def drop() -> None:
+            self._finish_writing()
+            self._checkpoints.delete(checkpoints)
+
+        await self._thread.call(drop)
 
     async def restore(self, at_most: int | None) -> int:
         """Get as near to this version as memory or a checkpoint allows, and return the version reached."""
@@ -130,7 +142,7 @@ class Backend:
     async def update(
         self, examples: Sequence[Example], hyper: Hyperparameters, number: int, first: Updated | None = None
     ) -> UpdateResult:
-        """If the update is being done again, `first` is the ledger's record of it."""
+        """Make the weights of this version. If an update is being done again, `first` is the ledger's record of it."""
 
         def update() -> UpdateResult:
             if self._writing and self._writing.done():
@@ -138,7 +150,7 @@ class Backend:
             self._version = number
             as_before = self._updater.computing_as(first) if first else contextlib.nullcontext()
             with as_before, self._memory.risking(_longest_in(examples)), using_own_cores():
-                return self._updater.update(examples, hyper, number)
+                return self._updater.update(examples, hyper, first.version.number if first else number)
 
         return await self._thread.call(update)
 
@@ -178,7 +190,7 @@ class Backend:
             self._finish_writing()
             if self._saved != number:
                 assert self._version == number
-                state, keep = self._updater.state, {*self.pinned, self._folder.best_version() or 0}
+                state, keep = self._updater.state, self._worth_keeping(number)
                 if wait or not self._has_host_memory_to_spare:
                     write(state.collect, keep)
                 else:
@@ -186,7 +198,7 @@ class Backend:
                 self._saved = number
             return max((version for version in self._checkpoints.versions() if version < number), default=0)
 
-        def write(collect: Collect, keep: set[int]) -> None:
+        def write(collect: Collect, keep: list[int]) -> None:
             with using_own_cores():
                 self._checkpoints.save(collect, number, self._companions, keep)
             return_freed_memory()
@@ -197,6 +209,13 @@ class Backend:
         await self.checkpoint(number)
         with using_own_cores():
             await in_thread(lambda: write_model(self._config, self._checkpoints.verified(number), self._folder.model))
+
+    def _worth_keeping(self, newest: int) -> list[int]:
+        """A retraction prefers to go back to a version that was promoted. It cannot use one from before the log."""
+        promoted = {row["update"] for row in self._folder.read_metrics("verdict") if row["promoted"]}
+        oldest = 0 if (keep := self._config.kafka.keep_updates) is None else newest - keep
+        versions = {newest, *(version for version in self._checkpoints.versions() if version < newest)}
+        return thinned(versions, {*self.pinned, self._folder.best_version() or 0}, promoted, oldest)
 
     async def _with_store(self, call: Callable[..., T], *arguments: Any) -> T:
         """A store that worked at start-up will probably work again, so its failures are waited out."""

@@ -66,6 +66,5 @@ class Checkpointer:
         ledger = self._leader.ledger
         async with self._tasks.standing_still() as tasks:
             feedback = self._traffic.state_for_a_snapshot()
-            await self._leader.commit(
-                RunSnapshot(ledger.state(), tasks, self._letters.state, ledger.next_offset, feedback)
-            )
+            parts = ledger.state(), tasks, self._letters.state, ledger.next_offset, feedback
+            await self._leader.commit(RunSnapshot(*parts, self._backend.checkpoints))

@@ -92,7 +92,9 @@ def warn_of_failures(examples: Sequence[Example]) -> None:
             failed.setdefault(example.problem, []).append(example)
     for reason, (first, *rest) in list(failed.items())[:10]:
         others = f" and {len(rest)} more" if rest else ""
-        logger.warning("%s %s%s failed: %s.", NOUNS[first.source].capitalize(), one_line(first.id), others, reason)
+        logger.warning(
+            "%s %s%s failed: %s.", NOUNS[first.source].capitalize(), one_line(first.logged_id), others, reason
+        )
     if partial := [example for example in examples if example.episodes and example.problem]:
         left_out = sum(example.size - len(example.episodes) for example in partial)
         logger.warning("Episodes that were left out: %d. The first: %s.", left_out, one_line(partial[0].problem))

@@ -60,6 +60,7 @@ from stream_rl.stream.leadership import Leadership, Terms
 from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.ledger_events import RunEnded
 from stream_rl.stream.requests import Requests
+from stream_rl.stream.resuming import check_resume
 from stream_rl.stream.topics import Topics, ensure_topics
 from stream_rl.telemetry.trackers import tracking
 from stream_rl.update.hyperparameters import Hyperparameters
@@ -81,7 +82,7 @@ async def run_learner(config: Config, log: Log, *, grace: float = GRACE, only_re
     folder.check()
     async with Backend.open(config) as backend, contextlib.AsyncExitStack() as stack:
         ledger = await through_outages(read_ledger)
-        ledger.check_resume(config)  # before fencing, which would stop the rightful learner
+        check_resume(ledger, config)  # before fencing, which would stop the rightful learner
         for line in folder.changed_keys():
             logger.info("Changed: %s", line)
         is_over = ledger.finished(config.train.updates)

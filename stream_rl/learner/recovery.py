@@ -5,23 +5,30 @@ and publishes the result again under the same number. So neither the weight stor
 
 A rollback is a step forward: the checkpoint's weights become the next version. The same transaction admits the tasks of
 all open groups again, so nothing that the abandoned versions sampled is trained, and no task is lost.
+A retraction (retraction.py) ends in the same step, with weights that it has trained on from the checkpoint.
 """
 
 import asyncio
+import functools
 import logging
 
 from msgspec.structs import replace
 
-from stream_rl.batching.fetch import EncodeCorrection, fetch
+from stream_rl.batching.fetch import EncodeCorrection
+from stream_rl.batching.retraction.ancestry import Mending
+from stream_rl.batching.retraction.blame import OutOfReachError, read_void
 from stream_rl.batching.tasks import TaskSource
-from stream_rl.broker.log import RecordsGoneError
+from stream_rl.broker.log import OutageError, RecordsGoneError
 from stream_rl.config.learning import AlgorithmConfig, TrainConfig
 from stream_rl.learner.backend import Backend
 from stream_rl.learner.reporting import Reporter
 from stream_rl.learner.requests import RequestReader
+from stream_rl.learner.retraction import Retractor
+from stream_rl.learner.retraining import Retrainer
 from stream_rl.stream.leadership import Leadership
 from stream_rl.stream.ledger_events import RolledBack, Verdict, Version
-from stream_rl.stream.requests import RollBack
+from stream_rl.stream.requests import Retract, RollBack
+from stream_rl.stream.retraction import is_among, numbers_in, spans_of
 from stream_rl.update.checkpoints import DamagedCheckpointError
 from stream_rl.update.hyperparameters import Hyperparameters
 
@@ -39,13 +46,14 @@ class Recovery:
         reporter: Reporter,
         encode_correction: EncodeCorrection,
     ) -> None:
-        self._algorithm = algorithm
         self._checkpoint_every = train.checkpoint_every
         self._leader = leader
         self._ledger = leader.ledger
         self._backend = backend
         self._reporter = reporter
-        self._encode_correction = encode_correction
+        recorded = functools.partial(Hyperparameters.from_ledger, now=algorithm)
+        self._retrainer = Retrainer(leader.log, leader.topics, backend, encode_correction, recorded)
+        self._retractor = Retractor(leader, backend, reporter, self._retrainer)
         self._has_published = False
 
     async def announce(self) -> None:
@@ -60,6 +68,7 @@ class Recovery:
         """Return whether it rolled back, in which case a new source of tasks must be restored."""
         has_all_steps = await tasks.restore()
         self._backend.pinned = self._ledger.pinned
+        await self._retractor.drop_tainted_checkpoints()
         if await self._carry_out_requests(tasks, requests) or await self._roll_back_for_the_gate(tasks):
             return True
         restored = await self._backend.restore(self._ledger.version.number)
@@ -138,17 +147,18 @@ class Recovery:
 
     async def _redo(self, restored: int) -> None:
         """Train again on the batches between the checkpoint and the ledger's version, publishing nothing."""
+        if restored == self._ledger.version.number:
+            return
+        void = await read_void(self._leader.log, self._leader.topics, self._ledger)
         if (last := self._ledger.last_rollback) is not None and last.version.number > restored:
             await self._backend.roll_back(last.to, restored := last.version.number)
+            async for redone in self._retrainer.redo(numbers_in(last.retrained), void, as_version=restored):
+                self._reporter.status = f"redoing update {redone.update.version.number} for version {restored}"
             await self._backend.checkpoint(restored)
-        versions = range(restored + 1, self._ledger.version.number + 1)
-        async for update, examples in fetch(self._leader.log, self._leader.topics, versions, self._encode_correction):
-            assert not isinstance(update, RolledBack)
-            number = update.version.number
-            logger.info("Redoing update %d from the log", number)
-            self._reporter.status = f"redoing update {number}"
-            hyper = Hyperparameters.from_ledger(update.hyperparameters, self._algorithm)
-            await self._backend.update(examples, hyper, number, update)
+        self._reporter.status = f"redoing update {restored + 1}"
+        async for redone in self._retrainer.redo(range(restored + 1, self._ledger.version.number + 1), void):
+            logger.info("Redoing update %d from the log", number := redone.update.version.number)
+            self._reporter.status = f"redoing update {min(number + 1, self._ledger.version.number)}"
             if number % self._checkpoint_every == 0:
                 await self._backend.checkpoint(number)
 
@@ -167,8 +177,14 @@ class Recovery:
                 if isinstance(asked.request, RollBack):
                     await self._roll_back(tasks, asked.version, asked.request.id)
                     return True
-                await self._promote(asked.version, asked.request.id)
-            except DamagedCheckpointError as error:  # since it was verified, and before anything was given up
+                if not isinstance(asked.request, Retract):
+                    await self._promote(asked.version, asked.request.id)
+                elif mending := await self._retractor.retract(asked.request):
+                    await self._publish_mended(tasks, mending, asked.request.id)
+                    return True
+            except (DamagedCheckpointError, OutOfReachError) as error:  # before anything was given up
+                if self._ledger.retracting:
+                    raise OutageError(f"{error} The retraction begins again.") from error
                 await requests.refuse(asked.request.id, error)
         return False
 
@@ -188,8 +204,20 @@ class Recovery:
         number = self._ledger.version.number + 1
         self._reporter.status = f"rolling back to version {to}"
         await self._backend.roll_back(to, number)
+        await self._publish_next(tasks, Mending(to, []), request, is_served=is_served)
+
+    async def _publish_mended(self, tasks: TaskSource, mending: Mending, request: str) -> None:
+        gate, number = self._ledger.gate, self._ledger.version.number + 1
+        if not mending.updates:
+            await self._backend.roll_back(mending.checkpoint, number)
+        is_served = gate is None or is_among(gate.promoted.number, self._ledger.tainted) or not mending.updates
+        await self._publish_next(tasks, mending, request, is_served=is_served)
+
+    async def _publish_next(self, tasks: TaskSource, made_of: Mending, request: str, *, is_served: bool) -> None:
+        """The weights in memory become the next version."""
         await self._backend.prune(self._ledger.version, self._ledger.held)
-        version = await self._backend.publish(await self._backend.draft(number))
-        withdrawn, readmissions = tasks.readmissions(number)
-        await self._reporter.record(self._leader, RolledBack(version, to, withdrawn, request, is_served), readmissions)
+        version = await self._backend.publish(await self._backend.draft(self._ledger.version.number + 1))
+        withdrawn, readmissions = tasks.readmissions(version.number)
+        event = RolledBack(version, made_of.checkpoint, withdrawn, request, is_served, spans_of(made_of.updates))
+        await self._reporter.record(self._leader, event, readmissions)
         self._has_published = True

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Collection
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +11,20 @@ import msgspec
 from msgspec.structs import replace
 
 from stream_rl.batching.batcher import Batch
-from stream_rl.batching.fetch import fetch
+from stream_rl.batching.retraction.blame import read_void
 from stream_rl.broker.log import Log
 from stream_rl.config import Config
 from stream_rl.config.run_folder import RunFolder
 from stream_rl.learner import figures
 from stream_rl.learner.backend import Backend, load_chat
+from stream_rl.learner.retraining import Retrainer
 from stream_rl.rollout.demonstration import correction_tokens
 from stream_rl.runtime.errors import InputError
 from stream_rl.runtime.storage import require_unused
 from stream_rl.stream.events import read_events
-from stream_rl.stream.examples import Example
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.ledger_events import LEDGER, RolledBack, Updated
+from stream_rl.stream.ledger_events import LEDGER, LedgerEvent, RolledBack, RunState, Updated
+from stream_rl.stream.retraction import numbers_in
 from stream_rl.stream.rows import metrics_row
 from stream_rl.stream.topics import Topics
 from stream_rl.update.hyperparameters import Hyperparameters
@@ -46,6 +47,8 @@ class Replayed(msgspec.Struct):
     updates: int
     identical: bool
     """Whether the weights have the checksum that the run published for that version."""
+    inexact: list[int]
+    """The updates that it could not repeat exactly, because some of their episodes have been erased."""
 
 
 async def replay(config: Config, log: Log, overridden: Collection[str], output: Path | None) -> Replayed:
@@ -71,39 +74,55 @@ async def replay(config: Config, log: Log, overridden: Collection[str], output: 
         await backend.load()
         folder.claim(in_memory=True)  # it has no log of its own
         folder.save_config()
-        backend.pinned = {e.to async for _, e in read_events(log, topics.weights, LEDGER) if isinstance(e, RolledBack)}
+        events = [event async for _, event in read_events(log, topics.weights, LEDGER)]
+        backend.pinned = {event.to for event in events if isinstance(event, RolledBack)}
         encode_correction = functools.partial(correction_tokens, load_chat(config))
-        async with contextlib.aclosing(fetch(log, topics, range(1, last + 1), encode_correction)) as batches:
-            async for update, examples in batches:
-                row = await _repeat(backend, update, examples, config, overridden)
+
+        def hyperparameters(recorded: dict[str, Any]) -> Hyperparameters:
+            return Hyperparameters.from_ledger(_changed(recorded, config, overridden), config.algorithm)
+
+        retrainer = Retrainer(log, topics, backend, encode_correction, hyperparameters)
+        async with contextlib.aclosing(_repeat(log, config, events, last, backend, retrainer)) as rows:
+            async for row in rows:
                 with folder.metrics.open("ab") as file:
                     file.write(msgspec.json.encode(row) + b"\n")
-                if update.version.number in backend.pinned:
-                    await backend.checkpoint(update.version.number)
-                logger.info("Replayed update %d of %d", update.version.number, last)
+                if row["update"] in backend.pinned:
+                    await backend.checkpoint(row["update"])
+                logger.info("Replayed update %d of %d", row["update"], last)
         await backend.save_model(last)
         snapshot = (await backend.draft(last)).snapshot
-    identical = snapshot is not None and snapshot.checksum() == update.version.weights
-    return Replayed(str(folder.path), str(folder.model), last, identical)
+    made = {event.version.number: event for event in events if isinstance(event, Updated | RolledBack)}
+    identical = snapshot is not None and snapshot.checksum() == made[last].version.weights
+    erased = await read_void(log, topics, RunState())
+    inexact = [n for n, event in made.items() if n <= last and isinstance(event, Updated) and erased.touches(event)]
+    return Replayed(str(folder.path), str(folder.model), last, identical, inexact)
 
 
 async def _repeat(
-    backend: Backend,
-    event: Updated | RolledBack,
-    examples: list[Example],
-    config: Config,
-    overridden: Collection[str],
-) -> dict[str, Any]:
-    """Return its row for metrics.jsonl."""
-    number = event.version.number
-    if isinstance(event, RolledBack):
-        await backend.roll_back(event.to, number)
-        return metrics_row(event)
-    recorded = Hyperparameters.from_ledger(_changed(event.hyperparameters, config, overridden), config.algorithm)
-    result = await backend.update(examples, recorded, number, event)
-    outcomes = figures.outcomes_of(examples, result)
-    row = figures.batch_metrics(Batch(examples, event.traffic), outcomes, number, config.sources)
-    return {"kind": "train", "update": number, **result.metrics, **row}
+    log: Log, config: Config, events: Sequence[LedgerEvent], last: int, backend: Backend, retrainer: Retrainer
+) -> AsyncGenerator[dict[str, Any], None]:
+    """Make each version up to the last, and yield its row for metrics.jsonl."""
+    topics = Topics(config.run.name)
+    then, erased, made = Ledger(topics.weights, history=False), await read_void(log, topics, RunState()), 0
+
+    async def updates_until(number: int) -> AsyncIterator[dict[str, Any]]:
+        async for update, examples, result in retrainer.redo(range(made + 1, number + 1), erased):
+            version, outcomes = update.version.number, figures.outcomes_of(examples, result)
+            row = figures.batch_metrics(Batch(examples, update.traffic), outcomes, version, config.sources)
+            yield {"kind": "train", "update": version, **result.metrics, **row}
+
+    for event in events:
+        then.apply(event)
+        if isinstance(event, RolledBack) and (number := event.version.number) <= last:
+            async for row in updates_until(number - 1):
+                yield row
+            await backend.roll_back(event.to, made := number)
+            void = await read_void(log, topics, then) if event.retrained else erased
+            async for _ in retrainer.redo(numbers_in(event.retrained), void, as_version=number):
+                pass
+            yield metrics_row(event)
+    async for row in updates_until(last):
+        yield row
 
 
 def _own_config(config: Config, output: Path | None) -> Config:

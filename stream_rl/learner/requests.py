@@ -7,7 +7,7 @@ from stream_rl.learner.backend import Backend
 from stream_rl.runtime.errors import InputError, StreamRLError
 from stream_rl.stream.leadership import Leadership
 from stream_rl.stream.ledger_events import Refused
-from stream_rl.stream.requests import Request, Requests, RollBack
+from stream_rl.stream.requests import Request, Requests, Retract, RollBack, refuse_if_tainted
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +55,9 @@ class RequestReader:
 
     async def _version_for(self, request: Request) -> int:
         ledger = self._leader.ledger
+        if isinstance(request, Retract):  # what it comes to can be told only while no update is being made
+            return ledger.version.number
+        refuse_if_tainted(request, ledger.tainted)
         if isinstance(request, RollBack):
             return await self._backend.verified_version(request.to)
         if ledger.gate is None:

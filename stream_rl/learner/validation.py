@@ -62,7 +62,9 @@ class Validator:
         state, every = self._ledger.gate if self._is_for_a_gate else None, self._train.val_every
         every = gated_interval(self._serve, every) if state else every
         on_schedule = number == 0 or (every > 0 and number % every == 0) or bool(state and state.best is None)
-        return bool(self._held_out) and (on_schedule or bool(reason_to_end(self._train, self._ledger)))
+        last = self._ledger.last_rollback
+        is_mended = last is not None and bool(last.retrained) and last.version.number == number
+        return bool(self._held_out) and (on_schedule or is_mended or bool(reason_to_end(self._train, self._ledger)))
 
     def waits_for(self) -> str:
         groups = self._tasks.validating

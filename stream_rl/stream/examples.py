@@ -26,6 +26,18 @@ class StepsPointer(msgspec.Struct, frozen=True, array_like=True, tag="steps", gc
     of: Try
 
 
+class Credit(msgspec.Struct, frozen=True, array_like=True):
+    """One term of a live episode's advantages."""
+
+    feedback: list[int]
+    """The offsets in `rewards` that it comes from."""
+    places: list[int]
+    """The replies that get it, counted from the episode's first."""
+    value: float
+    rating: float | None = None
+    """The sum of one source's ratings, if `value` is that sum's standing."""
+
+
 class LivePointer(msgspec.Struct, frozen=True, array_like=True, tag="live"):
     """An episode in `live`, with what was decided about it when it was taken."""
 
@@ -41,6 +53,8 @@ class LivePointer(msgspec.Struct, frozen=True, array_like=True, tag="live"):
     """What that feedback gave each reply, from -1 to 1. Without them, the algorithm's rule compares `reward`."""
     is_corrected: bool = False
     """Whether the one piece of `feedback` is a correction that takes the place of the last reply."""
+    credits: list[Credit] | None = None
+    """What `advantages` add up from, if there are several pieces of feedback. So each can be retracted alone."""
 
     @property
     def is_rated(self) -> bool:
@@ -122,6 +136,12 @@ class Example:
         """How many episodes it was meant to have."""
         return self.group.episodes if self.group else len(self.ended)
 
+    @property
+    def logged_id(self) -> str:
+        """What the ledger and the logs call it. A client chose a live episode's id, and may want it erased."""
+        pointer = self.ended[0].pointer if self.ended else None
+        return f"live-{pointer.offsets[0]}" if isinstance(pointer, LivePointer) else self.id
+
     def set_aside(self, episode: LoggedEpisode, why: str) -> None:
         """Leave out an episode that was graded, and that an update could not survive."""
         self.episodes = [other for other in self.episodes if other is not episode]
@@ -130,7 +150,7 @@ class Example:
     def outcome(self, result: Result, reason: str) -> Outcome:
         used = {id(episode) for episode in self.episodes}
         return Outcome(
-            self.id,
+            self.logged_id,
             self.source,
             self.objective,
             self.baseline,

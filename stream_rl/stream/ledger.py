@@ -11,10 +11,9 @@ import copy
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 
+from msgspec.structs import replace
+
 from stream_rl.broker.log import Log, OutageError, Reader, Record, RecordsGoneError
-from stream_rl.config import Config
-from stream_rl.config.run_folder import RunFolder, checkpoint_versions
-from stream_rl.runtime.errors import InputError
 from stream_rl.runtime.retrying import retry
 from stream_rl.stream.canary import Canary
 from stream_rl.stream.events import Group, read_events
@@ -22,6 +21,7 @@ from stream_rl.stream.ledger_events import (
     LEDGER,
     LedgerEvent,
     Refused,
+    Retracting,
     Revalidated,
     RolledBack,
     RunEnded,
@@ -35,7 +35,8 @@ from stream_rl.stream.ledger_events import (
     Version,
 )
 from stream_rl.stream.promotion import gate_after, gate_after_opening
-from stream_rl.stream.snapshots import newest_snapshot, snapshots
+from stream_rl.stream.retraction import numbers_in, spans_of
+from stream_rl.stream.snapshots import newest_snapshot, oldest_snapshot
 from stream_rl.stream.source_states import DeadLettersState, TasksState
 from stream_rl.stream.topics import Topics
 from stream_rl.stream.traffic_state import FeedbackState
@@ -94,7 +95,14 @@ class Ledger(RunState):
     @property
     def served(self) -> Version | None:
         """The version that gateways serve."""
-        return self.gate.promoted if self.gate else self.latest
+        clean = self.retracting.served if self.retracting else None
+        return clean or (self.gate.promoted if self.gate else self.latest)
+
+    @property
+    def retracting(self) -> Retracting | None:
+        """The retraction whose updates the learner has yet to finish."""
+        last = self.last_retraction
+        return last if last and last.done < last.updates else None
 
     @property
     def canary(self) -> Canary | None:
@@ -156,7 +164,15 @@ class Ledger(RunState):
                 self.rollbacks += 1
                 self.last_answer = event if event.request else self.last_answer
                 kept = event.to if event.is_served or not self.gate else max(event.to, self.gate.promoted.number)
-                self.traffic.roll_back(kept, event.version.number)
+                if retracting := self.retracting:
+                    self.last_retraction = replace(retracting, done=retracting.updates)
+                else:
+                    self.traffic.roll_back(kept, event.version.number)
+            case Retracting():
+                if not self.retracting:
+                    self.traffic.retract(event.rule, event.outcomes, event.tainted)
+                    self.tainted = spans_of(numbers_in([*self.tainted, *event.tainted]))
+                self.last_retraction, self.last_answer = event, self.last_answer if event.updates else event
             case Revalidated():
                 self.last_repeat = event.version, event.repeat
             case Refused():
@@ -166,7 +182,7 @@ class Ledger(RunState):
             case Verdict():
                 self.last_verdict, self.last_answer = event, event if event.request else self.last_answer
                 if event.promoted:
-                    self.traffic.take_back(event.version)
+                    self.traffic.serve_again(event.version)
             case RunSnapshot():
                 self.snapshot = event
             case RunEnded():
@@ -190,11 +206,7 @@ class Ledger(RunState):
         return self.ended is not None and updates is not None and self.ended.updates >= updates
 
     async def _jump_to_a_snapshot(self, log: Log, *, needed: bool) -> None:
-        if self.history:
-            async with contextlib.aclosing(snapshots(log, self.topic)) as oldest_first:
-                snapshot = await anext(oldest_first, None)
-        else:
-            snapshot = await newest_snapshot(log, self.topic)
+        snapshot = await (oldest_snapshot if self.history else newest_snapshot)(log, self.topic)
         if snapshot is not None:
             self.begin_at(snapshot)
         elif needed:
@@ -224,26 +236,6 @@ class Ledger(RunState):
         totals.end_reasons = dict(Counter(totals.end_reasons) + Counter(metrics.get("end_reasons", {})))
         totals.trained_tokens += metrics.get("trained_tokens", 0)
         totals.max_staleness = max(totals.max_staleness, metrics.get("staleness", 0))
-
-    def check_resume(self, config: Config) -> None:
-        """Refuse a log and a run folder that do not belong together, and a config that ends in the run's past."""
-        identity = (folder := RunFolder(config)).identity()
-        if self.opened is not None and (identity is None or identity.id != self.opened.run_id):
-            raise InputError(
-                f"The topic {self.topic} belongs to another run than the one in {folder.path}. "
-                "Choose another run.name, or give that run's folder as run.dir."
-            )
-        if self.opened is None and identity is not None and not identity.in_memory and folder.read_metrics():
-            raise InputError(
-                f"The run in {folder.path} has made progress, but this broker's {self.topic} is empty. "
-                "Give the broker that the run began on, or a new run.dir to start afresh."
-            )
-        version = self.last_update if self.latest else max(checkpoint_versions(folder.checkpoints), default=0)
-        if config.train.last_version < version:
-            raise InputError(
-                f"The run in {folder.path} is at version {version}, so train.updates cannot be {config.train.updates}. "
-                "`stream-rl export --version` writes an earlier checkpoint, and a new run.dir starts afresh."
-            )
 
 
 class LedgerFollower:

@@ -8,6 +8,7 @@ from msgspec import field
 from stream_rl.stream.canary import FIRST_BUDGET, Canary
 from stream_rl.stream.events import Codec, Event, EventOfSchema3
 from stream_rl.stream.examples import Outcome
+from stream_rl.stream.retraction import Retraction, Spans
 from stream_rl.stream.scores import Best, Scores
 from stream_rl.stream.source_states import DeadLettersState, TasksState
 from stream_rl.stream.traffic_state import FeedbackState, TrafficProgress, TrafficState
@@ -121,7 +122,36 @@ class RolledBack(EventOfSchema3, frozen=True):
     request: str
     """The id of the request that it answers. It is empty if the learner decided."""
     is_served: bool = True
-    """It is not if the promoted version's checkpoint was damaged, and gateways can go on with that version."""
+    """It is not if it has yet to earn that, and gateways can go on with the promoted version."""
+    retrained: Spans = []
+    """The updates that were done again on top of that checkpoint, without what had been retracted or erased."""
+
+
+class Retracting(EventOfSchema3, frozen=True):
+    """A retraction holds from this record on. The record is repeated as the learner gets on with the updates.
+
+    If there are any, a `RolledBack` with their result answers the request. Otherwise this record does.
+    """
+
+    request: str
+    at: int
+    """The newest version when it began."""
+    rule: Retraction | None
+    """It is null for an erasure's, whose records are gone."""
+    feedback: int
+    """How many records it voids."""
+    outcomes: dict[str, int]
+    """How many of those had which result or reason."""
+    tainted: Spans
+    """The versions that had learned from it. None is served, or gone back to, again."""
+    served: Version | None
+    """The clean version that gateways go back to, if they were serving a tainted one."""
+    updates: int
+    done: int = 0
+
+    @property
+    def first_version(self) -> int | None:
+        return self.tainted[0][0] if self.tainted else None
 
 
 class Refused(EventOfSchema3, frozen=True):
@@ -176,7 +206,7 @@ class Verdict(EventOfSchema3, frozen=True, tag="Judged"):
         return self.result == "promoted"
 
 
-Answer = RolledBack | Refused | Verdict
+Answer = RolledBack | Retracting | Refused | Verdict
 
 
 class GateState(msgspec.Struct):
@@ -243,6 +273,9 @@ class RunState(msgspec.Struct, kw_only=True):
     traffic: TrafficState = field(default_factory=TrafficState)
     gate: GateState | None = None
     last_verdict: Verdict | None = None
+    last_retraction: Retracting | None = None
+    """Its `done` reaches its `updates` only once their result is a version."""
+    tainted: Spans = []
 
 
 class RunSnapshot(EventOfSchema3, frozen=True):
@@ -254,6 +287,8 @@ class RunSnapshot(EventOfSchema3, frozen=True):
     ledger_from: int
     """`state` covers the ledger up to this offset."""
     feedback: FeedbackState
+    checkpoints: list[int] = []
+    """The versions that the learner has one of."""
 
     @property
     def version(self) -> int:
@@ -267,6 +302,7 @@ LedgerEvent = (
     | Validated
     | Revalidated
     | RolledBack
+    | Retracting
     | Refused
     | Skipped
     | CanaryStarted

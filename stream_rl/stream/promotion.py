@@ -10,6 +10,7 @@ from stream_rl.stream.ledger_events import (
     CanaryStarted,
     GateState,
     LedgerEvent,
+    Retracting,
     Revalidated,
     RolledBack,
     RunOpened,
@@ -52,6 +53,10 @@ def gate_after(gate: GateState, event: LedgerEvent, latest: Version) -> GateStat
             gate.judged, gate.passed = latest.weights, -1
         case Verdict():
             _take_verdict(gate, event, latest)
+        case Retracting() if event.feedback or event.tainted:  # the canary's votes may have come from it
+            return GateState(event.served or gate.promoted, None if event.served else gate.best, judged=gate.judged)
+        case RolledBack() if event.retrained and not event.is_served:  # it is judged as any new version is
+            return GateState(gate.promoted, gate.best)
         case RolledBack() if event.is_served:
             # Whoever asks for a version wants the later ones to be measured against that one.
             is_the_same = not event.request and event.to == gate.promoted.number

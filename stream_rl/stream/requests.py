@@ -7,8 +7,11 @@ import msgspec
 from msgspec import Meta
 
 from stream_rl.broker.log import Log, Record, read_all
+from stream_rl.runtime.errors import InputError
 from stream_rl.stream.events import Codec, EventOfSchema3
 from stream_rl.stream.ledger_events import Answer
+from stream_rl.stream.live_events import LONGEST_ID
+from stream_rl.stream.retraction import Retraction, Spans, digest_of_name, is_among
 from stream_rl.stream.topics import Topics
 
 
@@ -32,8 +35,32 @@ class Promote(EventOfSchema3, frozen=True):
     version: Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
-Request = RollBack | Promote
+class Retract(EventOfSchema3, frozen=True):
+    """Void one source's feedback, and train again without it."""
+
+    id: Annotated[str, Meta(min_length=1, max_length=64)]
+    source: Annotated[str, Meta(max_length=LONGEST_ID)] = ""
+    """It is empty for feedback that names none."""
+    before: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
+    """Only feedback before this offset of `rewards` is meant."""
+    since: float | None = None
+    until: float | None = None
+    erasure: bool = False
+    """In place of a source's feedback, it means all that the erasure with the same id has removed."""
+
+    @property
+    def rule(self) -> Retraction | None:
+        return None if self.erasure else Retraction(digest_of_name(self.source), self.before, self.since, self.until)
+
+
+Request = RollBack | Promote | Retract
 CONTROL: Codec[Request] = Codec(Request, msgspec.json)
+
+
+def refuse_if_tainted(request: RollBack | Promote, tainted: Spans) -> None:
+    name = request.to if isinstance(request, RollBack) else str(request.version)
+    if name.isdecimal() and is_among(int(name), tainted):
+        raise InputError(f"Version {name} learned from feedback that has been retracted, so it is not used again.")
 
 
 class Requests:

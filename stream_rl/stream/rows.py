@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from stream_rl.stream.ledger_events import RolledBack, Updated, Validated, Verdict
+from stream_rl.stream.ledger_events import Retracting, RolledBack, Updated, Validated, Verdict
+from stream_rl.stream.retraction import numbers_in
 
-RowEvent = Updated | Validated | RolledBack | Verdict
+RowEvent = Updated | Validated | RolledBack | Retracting | Verdict
 
 
 def metrics_row(event: RowEvent) -> dict[str, Any]:
@@ -12,7 +13,12 @@ def metrics_row(event: RowEvent) -> dict[str, Any]:
     if isinstance(event, Updated):
         return {"kind": "train", "update": event.version.number, **event.metrics}
     if isinstance(event, RolledBack):
-        return {"kind": "rollback", "update": event.version.number, "to": event.to, "request": event.request}
+        row = {"kind": "rollback", "update": event.version.number, "to": event.to, "request": event.request}
+        return row | {"retrained": len(numbers_in(event.retrained))} if event.retrained else row
+    if isinstance(event, Retracting):
+        served = event.served and event.served.number
+        figures = {name: getattr(event, name) for name in ("request", "feedback", "first_version", "updates")}
+        return {"kind": "retraction", "update": event.at, **figures, "served": served}
     if isinstance(event, Verdict):
         fields = "promoted", "score", "needed", "by", "result", "episodes", "reason", "request"
         row = {"kind": "verdict", "update": event.version, **{name: getattr(event, name) for name in fields}}

@@ -20,6 +20,11 @@ async def snapshots(log: Log, topic: str, start: int = 0, stop: int | None = Non
                 return
 
 
+async def oldest_snapshot(log: Log, topic: str) -> RunSnapshot | None:
+    async with contextlib.aclosing(snapshots(log, topic)) as oldest_first:
+        return await anext(oldest_first, None)
+
+
 async def newest_snapshot(log: Log, topic: str, at_most: int | None = None) -> RunSnapshot | None:
     """The last one, or the last whose version is not beyond `at_most`. It is looked for from the end backwards."""
     held = (await log.held_offsets(topic))[0]

@@ -16,8 +16,11 @@ from numpy.typing import NDArray
 
 from stream_rl.stream.canary import Vote
 from stream_rl.stream.examples import LivePointer, Outcome, Result
+from stream_rl.stream.retraction import Retraction, Spans, is_among
 
-Reason = Literal["replaced", "unmatched", "too_late", "too_old", "abandoned", "trimmed", "too_long", "closed"]
+Reason = Literal[
+    "replaced", "unmatched", "too_late", "too_old", "abandoned", "trimmed", "too_long", "retracted", "erased", "closed"
+]
 """Why feedback was passed over:
 
     replaced   other feedback has its target, source and id, or it is a copy
@@ -27,6 +30,8 @@ Reason = Literal["replaced", "unmatched", "too_late", "too_old", "abandoned", "t
     abandoned  a version that sampled its episode has been rolled back
     trimmed    it or its episode was deleted from the log before its turn
     too_long   its episode has too many replies, or too much feedback
+    retracted  a retraction voided it before its turn
+    erased     its conversation was erased before its turn
     closed     its episode had an outcome, with this feedback, before the ledger named feedback (see `closed_until`)
 """
 EPISODE_RESULTS = ("trained", "no_signal", "expired", "abandoned", "failed")
@@ -34,6 +39,8 @@ FEEDBACK_OUTCOMES: Mapping[str, str] = {
     "trained": "used",
     "replaced": "replaced",
     "unmatched": "unmatched",
+    "retracted": "retracted",
+    "erased": "erased",
     **dict.fromkeys(("no_signal", "failed", "too_long"), "no_signal"),
     **dict.fromkeys(("too_late", "too_old", "abandoned", "trimmed"), "expired"),
 }
@@ -120,6 +127,9 @@ class TrafficState(msgspec.Struct):
     """For each of the last rollbacks, the version that it went back to and the one that it made."""
     unrated_surplus: int = 0
     """What keeps `unrated` from falling when feedback comes for episodes that it has counted."""
+    retractions: list[Retraction] = []
+    taken_back: dict[str, int] = {}
+    """How much of `feedback` was retracted after it had its outcome."""
 
     def count(self, progress: TrafficProgress, taken: Sequence[Outcome] = ()) -> None:
         unrated = self.unrated
@@ -144,7 +154,15 @@ class TrafficState(msgspec.Struct):
     def roll_back(self, to: int, number: int) -> None:
         self.abandoned = [*self.abandoned, (to, number)][-_HISTORY:]
 
-    def take_back(self, version: int) -> None:
+    def retract(self, rule: Retraction | None, outcomes: Mapping[str, int], tainted: Spans) -> None:
+        """Episodes that were given up for the sake of the bad feedback may learn from the feedback that replaces it."""
+        self.abandoned = [(to, number) for to, number in self.abandoned if not is_among(number - 1, tainted)]
+        if rule is not None:
+            self.retractions = [*self.retractions, rule]
+            self.taken_back = dict(Counter(self.taken_back) + Counter(outcomes))
+            self.ratings = {source: own for source, own in self.ratings.items() if source != rule.source}
+
+    def serve_again(self, version: int) -> None:
         """A version that is served again is not abandoned."""
         halves = (((to, version), (version, end)) if to < version < end else ((to, end),) for to, end in self.abandoned)
         self.abandoned = [span for spans in halves for span in spans]

@@ -19,7 +19,6 @@ from stream_rl.update.state import Part, State
 Collect = Callable[[Part], dict[str, Tensor]]
 """Gives one part of the state. Each is asked for once, so only one need be in host memory at a time."""
 FORMAT = 1
-_KEPT = 2
 _MANIFEST = "checkpoint.json"
 logger = logging.getLogger(__name__)
 
@@ -51,8 +50,8 @@ class Checkpoints:
     def versions(self) -> list[int]:
         return checkpoint_versions(self._folder)
 
-    def save(self, collect: Collect, version: int, beside: Mapping[str, bytes], keep: Collection[int] = ()) -> None:
-        """Once this one is whole, all are deleted but for the last two and those to `keep`."""
+    def save(self, collect: Collect, version: int, beside: Mapping[str, bytes], keep: Collection[int]) -> None:
+        """Once this one is whole, all earlier ones are deleted but for those to `keep`."""
         try:
             remove_drafts(self._folder)
             with atomic_folder(self._path(version)) as draft:
@@ -65,9 +64,11 @@ class Checkpoints:
                 (draft / _MANIFEST).write_bytes(msgspec.json.encode(_Manifest(FORMAT, self._run_id, version, sums)))
         except (OSError, SafetensorError) as error:
             raise StreamRLError(f"Cannot write a checkpoint in {self._folder} ({describe(error)}).") from error
-        for old in [other for other in self.versions() if other <= version][:-_KEPT]:
-            if old not in keep:
-                shutil.rmtree(self._path(old), ignore_errors=True)
+        self.delete([old for old in self.versions() if old < version and old not in keep])
+
+    def delete(self, versions: Collection[int]) -> None:
+        for version in versions:
+            shutil.rmtree(self._path(version), ignore_errors=True)
 
     def restore(self, state: State, at_most: int | None) -> int:
         """Load the newest whole checkpoint that is not beyond `at_most`. Return its version, or 0."""

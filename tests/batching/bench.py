@@ -8,7 +8,7 @@ from collections import Counter
 
 from stream_rl.batching.batcher import Readiness
 from stream_rl.batching.dead_letters import DeadLetterWriter
-from stream_rl.batching.fetch import fetch
+from stream_rl.batching.fetch import fetch_examples, read_versions
 from stream_rl.batching.traffic import TrafficSettings, TrafficSource
 from stream_rl.broker.log import Message
 from stream_rl.broker.memory import MemoryLog
@@ -125,7 +125,8 @@ class Bench:
 
     async def fetched(self, first=1):
         versions = range(first, self.ledger.version.number + 1)
-        return [examples async for _, examples in fetch(self.log, self.topics, versions, spelled)]
+        updates = await read_versions(self.log, self.topics, versions)
+        return [examples async for _, examples in fetch_examples(self.log, self.topics, updates, spelled)]
 
 
 def _teaches(example):

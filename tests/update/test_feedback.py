@@ -56,7 +56,7 @@ async def rated(prompts, temperature, length, advantage_of):
     for prompt, reply in zip(prompts, replies, strict=True):
         step = TokenStep(0, pack(prompt, TOKEN), pack(reply.tokens, TOKEN), pack(reply.logprobs, LOGPROB), 0)
         pointer = LivePointer([0], sampling, 0.0, [0], [advantage_of(reply.tokens)])
-        examples.append(live_example("id", pointer, [Replied("id", "id", "chain", 0, step, 0.0, sampling)]))
+        examples.append(live_example(pointer, [Replied("id", "id", "chain", 0, step, 0.0, sampling)]))
     return examples, replies
 
 

@@ -15,6 +15,7 @@ from stream_rl.batching.feedback.matching import LiveEpisode, Matcher, Named, Pi
 from stream_rl.batching.feedback.waiting import Waiting
 from stream_rl.config.serving import ServeConfig
 from stream_rl.stream.live_events import MOST_STEPS, split_target
+from stream_rl.stream.retraction import is_retracted
 from stream_rl.stream.traffic_state import Reason, TrafficState
 
 DAY = 86400.0
@@ -76,8 +77,11 @@ class Backlog:
             if looks >= most_looks:
                 self.has_more_to_look_at = True
                 break
-            if piece is None:
-                self.pass_over([offset], "trimmed")
+            if isinstance(piece, str):
+                self.pass_over([offset], piece)
+                continue
+            if self._is_retracted(piece):
+                self.pass_over([offset] * (offset not in seen), "retracted")
                 continue
             target = None if offset in seen else self._find(piece, piece.feedback.target, clock)
             if target and (turn := self._turn_of(piece, target.episode, version, clock, seen)):
@@ -118,11 +122,13 @@ class Backlog:
             seen |= waiting
             return None
         seen |= waiting
-        standing, matches, reasons = standing_among(own), list[Match](), set[Reason]()
+        retracted = {piece.offset for piece, _ in own if self._is_retracted(piece)}
+        standing = standing_among([pair for pair in own if pair[0].offset not in retracted])
+        matches, reasons = list[Match](), set[Reason]()
         for piece, replies in (pair for pair in own if pair[0].offset in waiting):
             worse = piece.feedback.better_than
             if piece.offset not in standing:
-                self.pass_over([piece.offset], "replaced")
+                self.pass_over([piece.offset], "retracted" if piece.offset in retracted else "replaced")
             elif (other := None if worse is None else self._find(piece, worse, clock)) or worse is None:
                 if reason := self._why_passed(match := Match(piece, Named(episode, replies), other), version):
                     self.pass_over([piece.offset], reason)
@@ -133,6 +139,9 @@ class Backlog:
         if is_first and not matches:
             self._count_as_skipped(reasons)
         return Turn(episode, sorted(matches, key=lambda match: match.piece.offset), is_first) if matches else None
+
+    def _is_retracted(self, piece: Piece) -> bool:
+        return is_retracted(self._state.retractions, piece.offset, piece.time, piece.feedback)
 
     def _why_passed(self, match: Match, version: int) -> Reason | None:
         episode, time = match.target.episode, match.piece.time

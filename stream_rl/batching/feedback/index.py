@@ -81,6 +81,7 @@ class Index:
         stored = db.execute("SELECT * FROM progress").fetchone() or (self._run, 0, 0, 0.0)
         if stored[0] != self._run:
             raise sqlite3.DatabaseError("it is of another run or format")
+        self._has_been_cleaned = False
         self.live_until: int = stored[1]
         self.rewards_until: int = stored[2]
         self.clock: float = stored[3]
@@ -143,8 +144,12 @@ class Index:
 
         self.db.executemany(_ADD_REPLY, itertools.starmap(row, replies))
 
-    def add_feedback(self, pieces: Iterable[tuple[Record, Feedback]]) -> None:
-        def row(record: Record, feedback: Feedback) -> tuple[object, ...]:
+    def add_feedback(self, pieces: Iterable[tuple[Record, Feedback | None]]) -> None:
+        """None stands for feedback that is to be erased."""
+
+        def row(record: Record, feedback: Feedback | None) -> tuple[object, ...]:
+            if feedback is None:
+                return record.offset, None, None, None, event_time(record), record.time, b""
             other = None if feedback.better_than is None else key_of(split_target(feedback.better_than)[0])
             stamp = (stamped := Stamp.of(record)) and key_of(f"{stamped.series} {stamped.number}")
             target = key_of(split_target(feedback.target)[0])
@@ -197,6 +202,18 @@ class Index:
         """Delete some of a table's rows before this offset, and return whether there were any."""
         doomed = f"SELECT offset FROM {table} WHERE offset < ? LIMIT {_FORGET_AT_ONCE}"
         return self.db.execute(f"DELETE FROM {table} WHERE offset IN ({doomed})", (before,)).rowcount > 0
+
+    def erase(self, replies: Iterable[int], feedback: Iterable[int]) -> None:
+        """No byte of these records stays on the disk. A piece of feedback keeps its row, so that it gets an outcome."""
+        blank = "UPDATE feedback SET target = NULL, other = NULL, record = x'' WHERE offset = ? AND record != x''"
+        changed = self.db.executemany("DELETE FROM replies WHERE offset = ?", zip(replies)).rowcount
+        if changed + self.db.executemany(blank, zip(feedback)).rowcount > 0 or not self._has_been_cleaned:
+            self.save()
+            self.db.execute("PRAGMA main.wal_checkpoint(TRUNCATE)")
+            own = Path(self.db.execute("PRAGMA database_list").fetchone()[2])
+            for left_behind in set(own.parent.glob("feedback-*.sqlite")) - {own} if own.name else ():
+                _delete(left_behind)
+            self._has_been_cleaned = True
 
     def _replies(self, query: str, *arguments: float) -> list[Reply]:
         return list(map(Reply._make, self.db.execute(query, arguments)))

@@ -9,13 +9,14 @@ Each episode gives one example to reinforce, in which every reply has an advanta
   what not to do, and the probability would go to anything else, nonsense included.
 """
 
-import hashlib
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from stream_rl.batching.feedback.advantages import lack_of_good, mean_of_credited, share_of_silence, with_credits
 from stream_rl.batching.feedback.backlog import OFFSETS_AN_UPDATE, Match, Turn
 from stream_rl.batching.feedback.baselines import Baseline
 from stream_rl.batching.feedback.credit import Lineage
@@ -24,7 +25,8 @@ from stream_rl.batching.feedback.matching import LiveEpisode, Named
 from stream_rl.batching.fetch import EncodeCorrection, corrected_example, live_example
 from stream_rl.episodes import Sampling
 from stream_rl.stream.canary import Vote
-from stream_rl.stream.examples import Example, LivePointer
+from stream_rl.stream.examples import Credit, Example, LivePointer
+from stream_rl.stream.retraction import digest_of_name
 
 _SILENT_FOR_A_BAD_ONE = 2
 _Places = frozenset[int]
@@ -37,28 +39,25 @@ class _Lesson:
     episode: LiveEpisode
     lineage: Lineage
     feedback: list[int] = field(default_factory=list)
-    ratings: dict[tuple[_Places, str], float] = field(default_factory=dict)
-    """The sum of each source's ratings for the same replies."""
-    verdicts: list[tuple[_Places, float]] = field(default_factory=list)
-    advantages: list[float] = field(default_factory=list)
-    reward: float | None = None
+    ratings: dict[tuple[_Places, str], Credit] = field(default_factory=dict)
+    """Each source's for the same replies. They have no value until they are added up."""
+    verdicts: list[Credit] = field(default_factory=list)
+    pointer: LivePointer = field(init=False)
 
-    def add_up(self, baselines: Mapping[str, Baseline]) -> None:
-        standings = defaultdict[_Places, list[float]](list)
-        for (places, source), rating in self.ratings.items():
-            standings[places].append(baselines[source].standing(rating))
-        sums = [0.0] * len(self.episode.replies)
-        for places, value in [*self.verdicts, *((at, sum(own) / len(own)) for at, own in standings.items())]:
-            for place in places:
-                sums[place] += value
-        self.advantages = [max(-1.0, min(1.0, value)) for value in sums]
-        self.reward = math.fsum(self.ratings.values()) if self.ratings else None
+    @property
+    def offsets(self) -> list[int]:
+        return [reply.offset for reply in self.episode.replies]
 
-    def example(self, sampling: Sampling) -> Example:
-        length = max((place + 1 for place, value in enumerate(self.advantages) if value), default=len(self.advantages))
-        offsets = [reply.offset for reply in self.episode.replies[:length]]
-        pointer = LivePointer(offsets, sampling, self.reward, sorted(set(self.feedback)), self.advantages[:length])
-        return live_example(self.lineage.records[0].episode, pointer, self.lineage.records[:length])
+    @property
+    def advantages(self) -> list[float]:
+        return self.pointer.advantages or []
+
+    def add_up(self, baselines: Mapping[str, Baseline], sampling: Sampling) -> None:
+        rated = [
+            replace(credit, value=baselines[source].standing(credit.rating or 0.0))
+            for (_, source), credit in self.ratings.items()
+        ]
+        self.pointer = with_credits(self.offsets, sampling, sorted(set(self.feedback)), [*self.verdicts, *rated])
 
 
 class Lessons:
@@ -79,11 +78,11 @@ class Lessons:
         for match in (match for turn in reversed(turns) for match in turn.matches):
             self._add(match)
         for lesson in self._lessons.values():
-            for (_, source), rating in lesson.ratings.items():
-                self.ratings[source].append(rating)
+            for (_, source), credit in lesson.ratings.items():
+                self.ratings[source].append(credit.rating or 0.0)
         baselines = {name: Baseline([*earlier.get(name, ()), *own, *silent]) for name, own in self.ratings.items()}
         for lesson in self._lessons.values():
-            lesson.add_up(baselines)
+            lesson.add_up(baselines, self._sampling)
 
     def add_rated_silence(self, episodes: Sequence[LiveEpisode], reward: float) -> None:
         """However much silence there is, it weighs no more than the feedback that it is compared with."""
@@ -93,57 +92,58 @@ class Lessons:
 
     def balance(self, silent_before: Callable[[LiveEpisode, set[int]], Iterator[LiveEpisode]]) -> None:
         """`silent_before` gives the silent episodes near one, but for those whose first offsets it is given."""
-        means = [(lesson, _mean_of_credited(lesson.advantages)) for lesson in self._lessons.values()]
-        if (lack := -sum(mean for _, mean in means) - len(self._corrections)) <= 0:
+        if (lack := lack_of_good([one.advantages for one in self._lessons.values()], len(self._corrections))) <= 0:
             return
+        bad = [lesson for lesson in self._lessons.values() if mean_of_credited(lesson.advantages) < 0]
         silent, taken, offsets = list[LiveEpisode](), set(self._lessons), 0
         for _ in range(_SILENT_FOR_A_BAD_ONE):
-            for lesson in (lesson for lesson, mean in means if mean < 0):
+            for lesson in bad:
                 if len(silent) >= _SILENT_FOR_A_BAD_ONE * lack or offsets >= OFFSETS_AN_UPDATE:
                     break
                 if episode := next(silent_before(lesson.episode, taken), None):
                     silent.append(episode)
                     taken.add(episode.first)
                     offsets += len(episode.replies)
-        self._add_silence(silent, min(1.0, lack / max(1, len(silent))), None)
+        self._add_silence(silent, share_of_silence(lack, len(silent)), None)
 
-    def votes(self, turns: Sequence[Turn]) -> list[Vote]:
-        """An episode votes once, and only if all that its feedback credits came from one side of one canary."""
+    def votes(self, is_first: Callable[[LiveEpisode], bool]) -> list[Vote]:
+        """An episode votes with its first feedback, if all that this credits came from one side of one canary."""
         votes = []
-        later = {turn.episode.first for turn in turns if not turn.is_first}
-        for lesson in (lesson for first, lesson in self._lessons.items() if lesson.feedback and first not in later):
+        for lesson in (one for one in self._lessons.values() if one.feedback and is_first(one.episode)):
             credited = list(itertools.compress(lesson.lineage.records, lesson.advantages))
             sides = {(reply.trial, reply.step.version == reply.trial) for reply in credited}
             if (
                 len(sides) == 1
                 and (trial := credited[0].trial) is not None
-                and (score := _mean_of_credited(lesson.advantages))
+                and (score := mean_of_credited(lesson.advantages))
             ):
-                votes.append(
-                    Vote(trial, credited[0].step.version == trial, score, _digest_of(credited[0].user or None))
-                )
+                votes.append(Vote(trial, credited[0].step.version == trial, score, digest_of_name(credited[0].user)))
         return votes
 
     def examples(self) -> list[Example]:
-        return [*(lesson.example(self._sampling) for lesson in self._lessons.values()), *self._corrections]
+        own = (live_example(one.pointer, one.lineage.records[: len(one.advantages)]) for one in self._lessons.values())
+        return [*own, *self._corrections]
 
     def _add_silence(self, episodes: Sequence[LiveEpisode], advantage: float, reward: float | None) -> None:
         for lesson in (self._lesson_of(episode) for episode in episodes if episode.first not in self._lessons):
-            lesson.advantages, lesson.reward = [advantage] * len(lesson.episode.replies), reward
+            lesson.pointer = LivePointer(lesson.offsets, self._sampling, reward, [], [advantage] * len(lesson.offsets))
 
     def _add(self, match: Match) -> None:
         offset, feedback = match.piece.offset, match.piece.feedback
         lesson, places = self._credit(match.target, offset)
         if feedback.reward is not None:
-            key = places, _digest_of(feedback.source)
-            lesson.ratings[key] = lesson.ratings.get(key, 0.0) + feedback.reward
+            key = places, digest_of_name(feedback.source)
+            before = lesson.ratings.get(key, Credit([], sorted(places), 0.0))
+            lesson.ratings[key] = Credit(
+                [*before.feedback, offset], before.places, 0.0, (before.rating or 0.0) + feedback.reward
+            )
         if feedback.correction is not None:
             self._add_correction(match, lesson)
         if match.other is not None:
             other, worse = self._credit(match.other, offset)
             if not _say_the_same(lesson, places, other, worse):
-                lesson.verdicts.append((places, 1.0))
-                other.verdicts.append((worse, -1.0))
+                lesson.verdicts.append(Credit([offset], sorted(places), 1.0))
+                other.verdicts.append(Credit([offset], sorted(worse), -1.0))
 
     def _add_correction(self, match: Match, lesson: _Lesson) -> None:
         """It takes the place of the last reply that it names. Of that call's choices, it rates those that differ."""
@@ -153,9 +153,11 @@ class Lessons:
             offsets = [one.offset for one in replies[: replies.index(reply) + 1]]
             pointer = LivePointer(offsets, self._sampling, None, [match.piece.offset], is_corrected=True)
             given = records[: len(offsets)], match.piece.feedback, self._encode_correction
-            example, differs = corrected_example(records[0].episode, pointer, *given)
+            example, differs = corrected_example(pointer, *given)
             if differs:
-                lesson.verdicts.append((lesson.lineage.credited_with([reply]), -1.0))
+                lesson.verdicts.append(
+                    Credit([match.piece.offset], sorted(lesson.lineage.credited_with([reply])), -1.0)
+                )
             if reply is choices[0]:
                 self._corrections.append(example)
 
@@ -177,12 +179,3 @@ def _say_the_same(lesson: _Lesson, places: _Places, other: _Lesson, others: _Pla
         for one, at in ((lesson, places), (other, others))
     )
     return first == second
-
-
-def _mean_of_credited(advantages: Sequence[float]) -> float:
-    return sum(advantages) / max(1, sum(map(bool, advantages)))
-
-
-def _digest_of(name: str | int | None) -> str:
-    """The ledger outlives people's feedback, and a source may be named after a person too."""
-    return "" if name is None else hashlib.blake2b(str(name).encode(), digest_size=8).hexdigest()

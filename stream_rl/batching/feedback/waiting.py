@@ -8,8 +8,9 @@ import math
 from collections.abc import Collection, Iterable, Iterator
 
 from stream_rl.batching.feedback.index import Index
-from stream_rl.batching.feedback.matching import Piece
+from stream_rl.batching.feedback.matching import LiveEpisode, Piece
 from stream_rl.stream.feedback import decode_feedback
+from stream_rl.stream.traffic_state import Reason
 
 # The column `due` is a time by the broker's clock, or one of these.
 _TAKEN, _DUE, _UNMATCHED = -1.0, 0.0, 1e300
@@ -74,8 +75,8 @@ class Waiting:
     def reach(self, clock: float) -> None:
         self._db.execute("UPDATE waiting SET due = ?1 WHERE due > ?1 AND due <= ?2", (_DUE, clock))
 
-    def newest_due(self) -> Iterator[tuple[int, Piece | None]]:
-        """Each offset with its piece, unless that has been deleted. A few that were just taken may still come."""
+    def newest_due(self) -> Iterator[tuple[int, Piece | Reason]]:
+        """Each offset with its piece, or with why that is gone. A few that were just taken may still come."""
         query = f"""
             SELECT offset, time, stamp, record FROM waiting LEFT JOIN feedback USING (offset)
             WHERE due = {_DUE} AND waiting.offset < ? ORDER BY waiting.offset DESC LIMIT {_PAGE}
@@ -83,7 +84,8 @@ class Waiting:
         before = 2**62
         while rows := self._db.execute(query, (before,)).fetchall():
             for before, time, stamp, record in rows:
-                yield before, record and Piece(before, time, stamp, decode_feedback(record))
+                gone: Reason = "trimmed" if record is None else "erased"
+                yield before, Piece(before, time, stamp, decode_feedback(record)) if record else gone
 
     def naming(self, keys: Iterable[int], most: int) -> list[tuple[Piece, bool]]:
         """All feedback whose target has one of these keys, and whether each piece still waits."""
@@ -93,6 +95,20 @@ class Waiting:
         """
         rows = (row for key in keys for row in self._db.execute(query, (key, most)))
         return [(Piece(at, time, stamp, decode_feedback(raw)), due != _TAKEN) for at, time, stamp, raw, due in rows]
+
+    def has_had_a_turn(self, episode: LiveEpisode) -> bool:
+        """Whether any feedback that names the episode, on either side of a preference, is taken or decided."""
+        query = f"""
+            SELECT time, record FROM feedback LEFT JOIN waiting USING (offset)
+            WHERE (target = ?1 OR other = ?1) AND coalesce(due, {_TAKEN}) = {_TAKEN}
+        """
+        pieces = ((time, decode_feedback(raw)) for key in episode.keys for time, raw in self._db.execute(query, (key,)))
+        sides = ((time, target) for time, one in pieces for target in (one.target, one.better_than))
+        return any(target is not None and episode.named_by(target, time) for time, target in sides)
+
+    def look_again(self, offsets: Iterable[int]) -> None:
+        query = f"UPDATE waiting SET due = {_DUE}, wants = NULL WHERE offset = ? AND due != {_TAKEN}"
+        self._db.executemany(query, zip(offsets))
 
     def before(self, offset: int, most: int, *, unmatched: bool) -> list[int]:
         """Those that wait before an offset, either for their target or for their turn."""

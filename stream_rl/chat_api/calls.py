@@ -1,7 +1,7 @@
 """A call of the chat API and its answer, in neither dialect's words. Messages have the form that ChatFormat takes."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import msgspec
@@ -13,7 +13,7 @@ from stream_rl.rollout.chat_format import Message
 T = TypeVar("T")
 MODEL = "stream-rl"
 """The first model that the API lists. It has no slash, which frameworks would read as a provider's name."""
-MOST_CHOICES, MOST_STOPS, LONGEST_STOP = 32, 16, 200
+MOST_CHOICES, MOST_STOPS, LONGEST_STOP, MOST_ALTERNATIVES = 32, 16, 200, 20
 _LONGEST_ERROR = 1000
 
 
@@ -77,6 +77,14 @@ class Call:
     seed: int | None = None
     generate: Generate | None = None
     """Only a gateway sets this and `seed`. It samples with the version that the call was given."""
+    output_schema: dict[str, Any] | None = None
+    """The JSON schema of the reply's content, unless the reply calls a tool."""
+    strict_tools: frozenset[str] = frozenset()
+    """The names of the tools whose arguments must fit their schema."""
+    top_logprobs: int | None = None
+    """How many alternatives to give with each token's log-probability. With None, not even that is given."""
+    template_options: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for the chat template, such as `reasoning_effort` and `enable_thinking`."""
 
     def __post_init__(self) -> None:
         names = [tool["function"]["name"] for tool in self.tools]
@@ -88,10 +96,21 @@ class Call:
             raise ApiError(400, f"n must be from 1 to {MOST_CHOICES}.", param="n")
         if self.max_tokens is not None and self.max_tokens < 1:
             raise ApiError(400, "max_tokens must be at least 1.", param="max_tokens")
+        if not 0 <= (self.top_logprobs or 0) <= MOST_ALTERNATIVES:
+            raise ApiError(400, f"top_logprobs must be from 0 to {MOST_ALTERNATIVES}.", param="top_logprobs")
         if len(self.stop) > MOST_STOPS or not all(0 < len(stop) <= LONGEST_STOP for stop in self.stop):
             raise ApiError(
                 400, f"Give up to {MOST_STOPS} stop strings of 1 to {LONGEST_STOP} characters.", param="stop"
             )
+
+
+class TokenLogprob(NamedTuple):
+    text: str
+    bytes: bytes
+    """A token may hold part of a character, which its text cannot show."""
+    logprob: float
+    alternatives: Sequence["TokenLogprob"] = ()
+    """The likeliest tokens at its place, likeliest first. They have no alternatives of their own."""
 
 
 class Choice(NamedTuple):
@@ -99,6 +118,8 @@ class Choice(NamedTuple):
     finish: Literal["end", "length", "tool_calls", "stop_string"]
     stop_string: str | None
     tokens: int
+    logprobs: Sequence[TokenLogprob] = ()
+    """Those of the sampled tokens, if the call asks for them. A stream sends them after its text."""
 
 
 class Receipt(NamedTuple):

@@ -33,7 +33,7 @@ async def solve(task: dict[str, Any], endpoint: Any) -> str | float:
         agent = agents.Agent(
             name="Calculator",
             instructions="Use the calculator tool, then give the answer in \\boxed{}.",
-            model=agents.OpenAIChatCompletionsModel(endpoint.model, client),
+            model=agents.OpenAIResponsesModel(endpoint.model, client),
             tools=[calculator],
         )
         try:

@@ -5,10 +5,26 @@ from typing import Any, Literal
 
 import msgspec
 
-from stream_rl.chat_api import calls
-from stream_rl.chat_api.calls import MODEL, ApiError, Call, Choice, Delta, Receipt, TooLongError, unsupported
-from stream_rl.chat_api.messages import read_message, read_messages
+from stream_rl.chat_api.calls import (
+    MODEL,
+    ApiError,
+    Call,
+    Choice,
+    Delta,
+    Recall,
+    Receipt,
+    TooLongError,
+    named_event,
+    unsupported,
+)
+from stream_rl.chat_api.fields import Format, Function, Offer, Refused, Request, Thinking, output_schema, read_request
+from stream_rl.chat_api.messages import read_messages, with_system
 
+REFUSED: Refused = {
+    **dict.fromkeys(("mcp_servers", "container", "compaction", "thread", "output_config.task_budget"), ()),
+    "resumption": ({"type": "disabled"},),
+    "tools.allowed_callers": (["direct"],),
+}
 _ROLES = ("user", "assistant", "system")
 _FINISH = {"end": "end_turn", "stop_string": "stop_sequence", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERROR_TYPES = {
@@ -26,6 +42,15 @@ class _Tool(msgspec.Struct):
     type: str | None = None
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    input_examples: list[Any] | None = None
+    strict: bool | None = None
+
+    def as_function(self) -> Function:
+        if self.type not in (None, "custom") or not self.name:
+            raise unsupported("tools", f"A tool of the type {self.type!r}, or one without a name,")
+        examples = f"\nExamples of its input: {msgspec.json.encode(self.input_examples).decode()}"
+        description = ((self.description or "") + examples).lstrip() if self.input_examples else self.description
+        return Function(self.name, description, self.input_schema, self.strict)
 
 
 class _ToolChoice(msgspec.Struct):
@@ -34,43 +59,34 @@ class _ToolChoice(msgspec.Struct):
     disable_parallel_tool_use: bool = False
 
 
-class _Request(msgspec.Struct):
-    """Sampling settings are not here, since only a gateway heeds them."""
+class _OutputConfig(msgspec.Struct):
+    format: Format | None = None
+    effort: str | None = None
 
+
+class Body(Request):
     messages: list[dict[str, Any]]
     system: str | list[dict[str, Any]] | None = None
     tools: list[_Tool] | None = None
     tool_choice: _ToolChoice | None = None
     max_tokens: int | None = None
     stop_sequences: list[str] | None = None
-    stream: bool | None = None
-    store: bool | None = None
-    thinking: dict[str, Any] | None = None
-    output_config: dict[str, Any] | None = None
-    output_format: Any = None
-    mcp_servers: Any = None
+    output_config: _OutputConfig | None = None
+    output_format: Format | None = None
+    """The older place of `output_config.format`."""
 
 
-def read(body: bytes) -> Call:
-    request = calls.decoded(body, _Request)
-    if request.output_format or (request.output_config or {}).get("format"):
-        raise unsupported("output_config", "An output format")
-    if request.mcp_servers:
-        raise unsupported("mcp_servers", "mcp_servers")
-    for tool in request.tools or ():
-        if tool.type not in (None, "custom") or not tool.name:
-            raise unsupported("tools", f"A tool of the type {tool.type!r}, or one without a name,")
-    choice = request.tool_choice or _ToolChoice("auto")
-    tools = [] if choice.type == "none" else request.tools or []
-    messages = read_messages(request.messages, _ROLES)
+async def read(body: bytes, recall: Recall) -> Call:
+    request, ignored = read_request(body, Body, REFUSED)
+    choice, output = request.tool_choice or _ToolChoice("auto"), request.output_config or _OutputConfig()
+    offer = Offer.of([tool.as_function() for tool in request.tools or ()], () if choice.type == "none" else None)
+    messages, thinking = read_messages(request.messages, _ROLES), request.thinking or Thinking("disabled")
     is_prefilled = len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
     prefill = messages.pop()["content"] if is_prefilled else ""
-    (system,) = read_message({"role": "system", "content": request.system}, "system")
-    if messages and system["content"]:
-        messages.insert(0, system)
     return Call(
-        messages=messages,
-        tools=[calls.tool_schema(tool.name, tool.description, tool.input_schema) for tool in tools],
+        messages=messages and with_system(request.system, messages),
+        tools=offer.tools,
+        strict_tools=offer.strict,
         must_call=(choice.name or True) if choice.type == "tool" else choice.type == "any",
         one_call_only=choice.disable_parallel_tool_use,
         prefill=prefill,
@@ -78,8 +94,11 @@ def read(body: bytes) -> Call:
         stop=request.stop_sequences or (),
         stream=bool(request.stream),
         # A program that did not ask for thinking takes the first block for the text.
-        shows_reasoning=(request.thinking or {}).get("type", "disabled") != "disabled",
+        shows_reasoning=thinking.type != "disabled" and thinking.display != "omitted",
         may_be_logged=request.store is not False,
+        output_schema=output_schema(output.format or request.output_format, "output_config.format"),
+        template_options=request.template_options(output.effort),
+        ignored=ignored,
     )
 
 
@@ -106,41 +125,37 @@ class _Events:
 
     def begin(self) -> Iterator[bytes]:
         nothing_yet: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None}
-        yield _event("message_start", message=_envelope(self._receipt, 0) | nothing_yet)
+        yield named_event("message_start", message=_envelope(self._receipt, 0) | nothing_yet)
 
     def add(self, delta: Delta) -> Iterator[bytes]:
         for kind, text in (("thinking", delta.reasoning * self._call.shows_reasoning), ("text", delta.content)):
             if text:
                 yield from self._open(_block(kind, "")) if kind != self._kind else ()
-                yield _event("content_block_delta", index=self._index, delta={"type": f"{kind}_delta", kind: text})
+                yield named_event("content_block_delta", index=self._index, delta={"type": f"{kind}_delta", kind: text})
 
     def end(self, choices: Sequence[Choice]) -> Iterator[bytes]:
         (choice,) = choices
         for use in _tool_uses(choice):
             yield from self._open(use | {"input": {}})
             delta = {"type": "input_json_delta", "partial_json": msgspec.json.encode(use["input"]).decode()}
-            yield _event("content_block_delta", index=self._index, delta=delta)
+            yield named_event("content_block_delta", index=self._index, delta=delta)
         if self._kind in ("", "thinking"):
             yield from self._open(_block("text", ""))
-        yield _event("content_block_stop", index=self._index)
-        yield _event("message_delta", delta=_ending(choice), usage={"output_tokens": choice.tokens})
-        yield _event("message_stop")
+        yield named_event("content_block_stop", index=self._index)
+        yield named_event("message_delta", delta=_ending(choice), usage={"output_tokens": choice.tokens})
+        yield named_event("message_stop")
 
     def fail(self, failure: ApiError) -> Iterator[bytes]:
-        yield _event("error", error=error(failure)["error"])
+        yield named_event("error", error=error(failure)["error"])
 
     def _open(self, block: dict[str, Any]) -> Iterator[bytes]:
         if self._kind:
-            yield _event("content_block_stop", index=self._index)
+            yield named_event("content_block_stop", index=self._index)
         self._index, self._kind = self._index + 1, block["type"]
-        yield _event("content_block_start", index=self._index, content_block=block)
+        yield named_event("content_block_start", index=self._index, content_block=block)
 
 
 events = _Events
-
-
-def _event(kind: str, **fields: Any) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (kind.encode(), msgspec.json.encode({"type": kind, **fields}))
 
 
 def _envelope(receipt: Receipt, sampled: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A call of the chat API and its answer, in neither dialect's words. Messages have the form that ChatFormat takes."""
+"""A call of the chat API and its answer, in no dialect's words. Messages have the form that ChatFormat takes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -55,6 +55,24 @@ def decoded(body: bytes, kind: type[T]) -> T:
         raise ApiError(400, f"The request's body is not valid: {error}.") from None
 
 
+class Thread(NamedTuple):
+    """A conversation that the server keeps for its client, without the instructions of any one call."""
+
+    messages: list[dict[str, Any]]
+    episode: str = ""
+    user: str = ""
+    """The episode and the user of the stored response that it goes on from. Only a gateway knows them."""
+
+
+class Recall(Protocol):
+    """Finds a stored response by its id. It gives None for one that it does not have."""
+
+    async def thread(self, id: str) -> Thread | None:
+        """All that was said up to its end."""
+
+    async def reply(self, id: str) -> dict[str, Any] | None: ...
+
+
 @dataclass(frozen=True)
 class Call:
     messages: list[dict[str, Any]]
@@ -76,7 +94,7 @@ class Call:
     """Without it, the call is sampled with the run's settings."""
     seed: int | None = None
     generate: Generate | None = None
-    """Only a gateway sets this and `seed`. It samples with the version that the call was given."""
+    """Only a gateway sets this. It samples with the version that the call was given."""
     output_schema: dict[str, Any] | None = None
     """The JSON schema of the reply's content, unless the reply calls a tool."""
     strict_tools: frozenset[str] = frozenset()
@@ -85,6 +103,12 @@ class Call:
     """How many alternatives to give with each token's log-probability. With None, not even that is given."""
     template_options: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for the chat template, such as `reasoning_effort` and `enable_thinking`."""
+    ignored: Sequence[str] = ()
+    """The names of the request's fields that have no effect."""
+    thread: Thread | None = None
+    """What to store with the reply, if a later call may go on from its id."""
+    echo: dict[str, Any] = field(default_factory=dict)
+    """The fields of the request that its dialect repeats in the answer."""
 
     def __post_init__(self) -> None:
         names = [tool["function"]["name"] for tool in self.tools]
@@ -159,7 +183,7 @@ class EventStream(Protocol):
 class Dialect(Protocol):
     """A module with these names."""
 
-    def read(self, body: bytes) -> Call: ...
+    async def read(self, body: bytes, recall: Recall) -> Call: ...
 
     def whole(self, call: Call, receipt: Receipt, choices: Sequence[Choice]) -> dict[str, Any]: ...
 
@@ -168,8 +192,16 @@ class Dialect(Protocol):
     def error(self, error: ApiError) -> dict[str, Any]: ...
 
 
+def ignored_header(names: Sequence[str]) -> dict[str, str]:
+    return {"X-Ignored": ", ".join(names)} if names else {}
+
+
+def named_event(kind: str, **fields: Any) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), msgspec.json.encode({"type": kind, **fields}))
+
+
 def tool_schema(name: str, description: str | None, parameters: dict[str, Any] | None) -> dict[str, Any]:
-    """The same tool gives the same prompt in both dialects."""
+    """The same tool gives the same prompt in every dialect."""
     function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 

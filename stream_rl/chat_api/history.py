@@ -52,7 +52,7 @@ def _as_in_javascript(number: str) -> float:
 
 
 def _as_given(sent: Message, replies: list[Message]) -> Message:
-    """The calls keep the client's ids, since the results that follow name those."""
+    """The calls keep the client's ids, since the results that follow name those. So does a speaker its name."""
 
     def likeness(reply: Message) -> tuple[bool, ...]:
         texts = (reply.get(key, "").strip() == sent.get(key, "").strip() for key in ("content", "reasoning_content"))
@@ -60,7 +60,7 @@ def _as_given(sent: Message, replies: list[Message]) -> Message:
 
     reply = max(reversed(replies), key=likeness)
     calls = [call | {"id": id} for call, id in zip(reply.get("tool_calls", ()), _ids(sent), strict=True)]
-    return {**reply, "tool_calls": calls} if calls else reply
+    return {**reply, **{key: value for key, value in (("tool_calls", calls), ("name", sent.get("name"))) if value}}
 
 
 def _ids(message: Message) -> list[str]:

@@ -13,9 +13,13 @@ import numpy as np
 
 from stream_rl.chat_api.calls import ApiError, Call, TooLargeError
 from stream_rl.rollout.chat_format import ChatFormat
+from stream_rl.rollout.dialogue import TokenPolicy
+from stream_rl.runtime.errors import InputError
 
 MOST_VALUES, MOST_PUNCTUATION, DEEPEST = 50_000, 500_000, 64
 MOST_MESSAGES, MOST_TOOLS = 4096, 512
+LONGEST_HISTORY = 4 * 2**20
+"""In bytes, of a conversation that the server stores. It must fit in one record of the log, beside its tokens."""
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
 _SLICE = 2**13
 
@@ -39,6 +43,23 @@ def require_small_json(text: bytes) -> None:
 def require_few_messages(count: int) -> None:
     if count > MOST_MESSAGES:
         raise TooLargeError(f"over {MOST_MESSAGES:,} messages and tool calls")
+
+
+def require_short_history(size: int) -> None:
+    if size > LONGEST_HISTORY:
+        raise TooLargeError(f"over {LONGEST_HISTORY // 2**20} MiB of items, with those of earlier responses")
+
+
+def count_tokens(policy: TokenPolicy, call: Call) -> int:
+    """Those of the call's prompt. The figure is rough for one that is far beyond the model's context."""
+    chat, most = policy.chat, policy.sampler.max_length
+    if (tokens := rough_tokens_in_call(chat, call, most)) > most:
+        return tokens
+    try:
+        text = chat.render(call.messages, call.tools) + call.prefill
+    except InputError as error:
+        raise ApiError(400, str(error), param="messages") from None
+    return tokens if (tokens := rough_tokens(chat, text, most)) > most else len(chat.encode(text))
 
 
 def rough_tokens(chat: ChatFormat, text: str, most: int) -> int:

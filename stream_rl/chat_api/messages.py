@@ -8,6 +8,9 @@ from stream_rl.chat_api.limits import require_few_messages
 from stream_rl.data.messages import Message, MessageReader, NotTextError
 from stream_rl.runtime.errors import TaskError
 
+_REFUSED = ("clear_at", "output_config")
+"""With these, one of Anthropic's system messages changes later turns."""
+
 
 def read_messages(items: Sequence[dict[str, Any]], roles: Sequence[str]) -> list[Message]:
     require_few_messages(len(items))
@@ -22,11 +25,22 @@ def read_messages(items: Sequence[dict[str, Any]], roles: Sequence[str]) -> list
     return messages
 
 
-def read_message(item: dict[str, Any], where: str) -> list[Message]:
+def read_message(item: dict[str, Any], where: str, param: str = "messages") -> list[Message]:
     """Clients add keys of their own, and send null for an empty text. Neither is refused."""
+    for key in _REFUSED:
+        if item.get(key) not in (None, {}, "never"):
+            raise unsupported(param, f"{where}.{key}")
     try:
-        return MessageReader(where).read(item | {"content": ""} if item.get("content") is None else item)
+        read = MessageReader(where).read(item | {"content": ""} if item.get("content") is None else item)
     except NotTextError as error:
-        raise unsupported("messages", f"The model takes only text, so content of the type {error.kind!r}") from None
+        raise unsupported(param, f"The model takes only text, so content of the type {error.kind!r}") from None
     except TaskError as error:
-        raise ApiError(400, f"{error}.", param="messages") from None
+        raise ApiError(400, f"{error}.", param=param) from None
+    name = {"name": str(item["name"])} if item.get("name") else {}
+    return [message if message["role"] == "tool" else message | name for message in read]
+
+
+def with_system(content: object, messages: list[Message]) -> list[Message]:
+    """For the dialects that give the system prompt apart from the messages."""
+    (system,) = read_message({"role": "system", "content": content}, "system")
+    return [system, *messages] if system["content"] else messages

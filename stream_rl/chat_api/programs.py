@@ -24,6 +24,7 @@ from stream_rl.chat_api.bodies import Bodies
 from stream_rl.chat_api.calls import MODEL, ApiError
 from stream_rl.chat_api.command import run_command
 from stream_rl.chat_api.conversation import Conversation
+from stream_rl.chat_api.program_calls import ProgramCalls
 from stream_rl.chat_api.server import ChatRoutes, keys_in, listening
 from stream_rl.chat_api.user_loop import UserLoop
 from stream_rl.episodes import EndReason
@@ -45,17 +46,17 @@ class _Host:
     def __init__(self, program: Program) -> None:
         self.loop = UserLoop(program.setup)
         self.url = ""
-        self._conversations: dict[str, Conversation] = {}
+        self._conversations: dict[str, ProgramCalls] = {}
 
-    def conversation_of(self, request: web.Request) -> Conversation:
+    def conversation_of(self, request: web.Request) -> ProgramCalls:
         for key in keys_in(request):
             if key in self._conversations:
                 return self._conversations[key]
         raise ApiError(401, "The API key is wrong, or its episode has ended.", code="invalid_api_key")
 
     @contextlib.contextmanager
-    def endpoint_for(self, talk: Conversation) -> Iterator[Endpoint]:
-        self._conversations[key := f"sk-{secrets.token_hex(24)}"] = talk
+    def endpoint_for(self, calls: ProgramCalls) -> Iterator[Endpoint]:
+        self._conversations[key := f"sk-{secrets.token_hex(24)}"] = calls
         try:
             yield Endpoint(self.url, key, MODEL)
         finally:
@@ -120,7 +121,7 @@ class _Play:
         failure, result = None, None
         try:
             try:
-                with self._host.endpoint_for(talk) as endpoint:
+                with self._host.endpoint_for(ProgramCalls(talk, dialogue)) as endpoint:
                     result = await run_beside(self._run(endpoint), _raise_failure_of(talk))
             except EpisodeFailedError as error:
                 failure = error

@@ -2,20 +2,30 @@
 
 import asyncio
 import contextlib
+import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Protocol
 
 import msgspec
 from aiohttp import web
 
-from stream_rl.chat_api import anthropic_dialect, openai_dialect
+from stream_rl.chat_api import anthropic_dialect, openai_dialect, responses_dialect
 from stream_rl.chat_api.answer import Answer
 from stream_rl.chat_api.bodies import Bodies
-from stream_rl.chat_api.calls import MODEL, ApiError, Call, Dialect
+from stream_rl.chat_api.calls import MODEL, ApiError, Call, Dialect, Recall
 from stream_rl.chat_api.limits import require_small_json
 from stream_rl.chat_api.repeats import Attempt, Repeats
 
-_DIALECTS: dict[str, Dialect] = {"/v1/chat/completions": openai_dialect, "/v1/messages": anthropic_dialect}
+_DIALECTS: dict[str, Dialect] = {
+    "/v1/chat/completions": openai_dialect,
+    "/v1/responses": responses_dialect,
+    "/v1/messages": anthropic_dialect,
+    "/messages": anthropic_dialect,  # for clients that expect ANTHROPIC_BASE_URL to end in /v1
+}
+_COUNTERS: dict[str, Dialect] = {
+    "/v1/messages/count_tokens": anthropic_dialect,
+    "/v1/responses/input_tokens": responses_dialect,
+}
 CHAT_PATHS = tuple(_DIALECTS)
 _BACKLOG = 4096
 
@@ -31,7 +41,13 @@ class Answerer(Protocol):
     episode: str
     """It tells the calls of different clients apart. It is empty if the request does not say."""
 
+    @property
+    def recall(self) -> Recall: ...
+
     def answer(self, call: Call, body: bytes) -> Answer: ...
+
+    def count(self, call: Call) -> int:
+        """The tokens of its prompt."""
 
     def note_refusal(self, error: ApiError) -> None: ...
 
@@ -49,23 +65,29 @@ class ChatRoutes:
         self._bodies = bodies
         self._repeats = Repeats()
         self.app = web.Application(middlewares=[_errors_in_dialect])
-        self.app.add_routes([*(web.post(path, self._chat) for path in _DIALECTS), web.get("/v1/models", self._models)])
+        self.app.add_routes(web.post(path, self._chat) for path in _DIALECTS)
+        self.app.add_routes(web.post(path, self._count) for path in _COUNTERS)
+        self.app.add_routes([web.get("/v1/models", self._models), web.get("/v1/models/{id:.+}", self._model)])
 
     async def _models(self, request: web.Request) -> web.Response:
-        """One body has the fields of both dialects."""
         self._conversation_of(request)
-        model = {
-            "object": "model",
-            "created": 0,
-            "owned_by": MODEL,
-            "type": "model",
-            "created_at": "1970-01-01T00:00:00Z",
-        }
         names = [MODEL, *self._versions()]
-        models = [{"id": name, "display_name": name, **model} for name in names]
-        return json_response(
-            {"object": "list", "data": models, "has_more": False, "first_id": MODEL, "last_id": names[-1]}
-        )
+        page = {"has_more": False, "first_id": MODEL, "last_id": names[-1]}
+        return json_response({"object": "list", "data": list(map(_described, names)), **page})
+
+    async def _model(self, request: web.Request) -> web.Response:
+        self._conversation_of(request)
+        if (name := request.match_info["id"]) not in (names := [MODEL, *self._versions()]):
+            message = f"There is no model {name[:100]!r}. There are: {', '.join(names)}."
+            raise ApiError(404, message, param="model", code="model_not_found")
+        return json_response(_described(name))
+
+    async def _count(self, request: web.Request) -> web.Response:
+        conversation = self._conversation_of(request)
+        with contextlib.ExitStack() as holding:
+            require_small_json(body := await self._bodies.read(request, holding))
+            call = await _COUNTERS[request.path].read(body, conversation.recall)
+            return json_response({"object": "response.input_tokens", "input_tokens": conversation.count(call)})
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         self._conversation_of(request)  # a stranger's body is not read
@@ -76,7 +98,10 @@ class ChatRoutes:
         dialect, conversation = _DIALECTS[request.path], self._conversation_of(request)
         try:
             require_small_json(body)
-            call, attempt = dialect.read(body), Attempt.of(request, body, conversation.episode)
+            call = await dialect.read(body, conversation.recall)
+            if request.headers.get("X-Store", "").strip().lower() == "true":
+                call = dataclasses.replace(call, may_be_logged=True)
+            attempt = Attempt.of(request, body, conversation.episode)
             if (answer := self._repeats.earlier(attempt)) is None:
                 self._repeats.began(attempt, answer := conversation.answer(call, body))
         except ApiError as error:
@@ -95,6 +120,13 @@ class ChatRoutes:
             still_held = holding.pop_all()
             answer.task.add_done_callback(lambda _: still_held.close())
             raise
+
+
+def _described(name: str) -> dict[str, object]:
+    """One body has the fields of both providers."""
+    openai = {"object": "model", "created": 0, "owned_by": MODEL}
+    anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
+    return {"id": name, **openai, **anthropic}
 
 
 async def _stream(request: web.Request, dialect: Dialect, call: Call, answer: Answer) -> web.StreamResponse:
@@ -137,7 +169,7 @@ async def _errors_in_dialect(
 
 
 def _refusal(request: web.Request, refusal: ApiError) -> web.Response:
-    is_anthropic = request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
+    is_anthropic = request.path.startswith(("/v1/messages", "/messages")) or "anthropic-version" in request.headers
     dialect: Dialect = anthropic_dialect if is_anthropic else openai_dialect
     return json_response(
         dialect.error(refusal), refusal.status, {"Retry-After": "1"} if refusal.status in (429, 503) else None

@@ -26,6 +26,7 @@ from stream_rl.gateway.memories import quick_collections
 from stream_rl.gateway.metrics import GatewayMetrics
 from stream_rl.gateway.model import ServedModel
 from stream_rl.gateway.recorder import Recorder
+from stream_rl.gateway.responses import StoredResponses
 from stream_rl.gateway.routes import GatewayRoutes
 from stream_rl.gateway.spool import SpoolFolder
 from stream_rl.gateway.traffic import Traffic
@@ -98,7 +99,8 @@ async def serve(
     """The port opens once a version has been verified, so a load balancer sends nothing before that."""
     await through_outages(lambda: ensure_topics(log, config))
     model = ServedModel(log, recorder.topics, [policy.sampler for policy in policies], fetch, metrics)
-    traffic = Traffic(config.serve, config.rollout, policies[0], model, recorder, metrics)
+    responses = StoredResponses(log, recorder.topics.live, config.serve.reward_window)
+    traffic = Traffic(config.serve, config.rollout, policies[0], model, recorder, metrics, responses)
     routes, host = GatewayRoutes(keys, traffic, recorder, metrics), config.serve.host
 
     async def answer() -> None:
@@ -107,9 +109,10 @@ async def serve(
         try:
             async with listening(routes.app, host, config.serve.port or DEFAULT_PORT, _GRACE) as port:
                 logger.info("Listening on %s:%d", host, port)
-                await asyncio.Future()
+                await traffic.kept_out.run()
         finally:
             await traffic.finish(_LAST_WRITES)
+            await traffic.kept_out.report()
             await recorder.flush(_LAST_WRITES)
 
     await _outlived_by(answer(), model.run())

@@ -87,6 +87,10 @@ class Recorder:
             if self._spool is not None:
                 await self._spool.close()
 
+    def reached(self, topic: str) -> int:
+        """No record that is written from now on will lie before this offset."""
+        return self._ends[topic]
+
     def reserve(self, room: int) -> bool:
         """Hold room in the spool until it is released, if there is that much."""
         if self._spool is None or not self._is_writable or self._spool.size + self._reserved + room > self._limit:

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from stream_rl.chat_api.answer import Answer
 from stream_rl.chat_api.bodies import Bodies
-from stream_rl.chat_api.calls import ApiError, Call
+from stream_rl.chat_api.calls import ApiError, Call, Recall
 from stream_rl.chat_api.repeats import Attempt
 from stream_rl.chat_api.server import CHAT_PATHS, ChatRoutes, json_response, keys_in
 from stream_rl.config.keys import API_KEY, REWARD_KEY, Keys
@@ -30,6 +30,13 @@ class _Visit:
 
     traffic: Traffic
     episode: str
+
+    @property
+    def recall(self) -> Recall:
+        return self.traffic.responses
+
+    def count(self, call: Call) -> int:
+        return self.traffic.count(call)
 
     def answer(self, call: Call, body: bytes) -> Answer:
         return self.traffic.answer(self.episode, call, body)

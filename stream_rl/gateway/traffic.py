@@ -10,18 +10,21 @@ from dataclasses import replace as replaced
 from typing import NamedTuple
 
 from stream_rl.chat_api.answer import Answer
-from stream_rl.chat_api.calls import ApiError, Call, decoded, unsupported
+from stream_rl.chat_api.calls import ApiError, Call, Thread, decoded, ignored_header, unsupported
 from stream_rl.chat_api.conversation import Conversation
+from stream_rl.chat_api.limits import count_tokens
 from stream_rl.chat_api.settings import CallSettings
 from stream_rl.config.schema import RolloutConfig
 from stream_rl.config.serving import ServeConfig
 from stream_rl.episodes import Sampling
 from stream_rl.gateway.assignment import Assignment
+from stream_rl.gateway.kept_out import KeptOut
 from stream_rl.gateway.memories import Memories, Memory
 from stream_rl.gateway.metrics import GatewayMetrics
 from stream_rl.gateway.model import ServedModel
 from stream_rl.gateway.recorder import Recorder
 from stream_rl.gateway.reply_log import ReplyLog, room_for_a_reply
+from stream_rl.gateway.responses import StoredResponses, new_id
 from stream_rl.gateway.slots import Lease
 from stream_rl.rollout.dialogue import TokenDialogue, TokenPolicy, Turn
 from stream_rl.rollout.transcript import Prompt
@@ -48,6 +51,7 @@ class _Arrival(NamedTuple):
     room: int
     """What is reserved for it in the spool."""
     trial: int | None
+    thread: Thread | None
 
 
 class Traffic:
@@ -59,6 +63,7 @@ class Traffic:
         model: ServedModel,
         recorder: Recorder,
         metrics: GatewayMetrics,
+        responses: StoredResponses,
     ) -> None:
         self._serve = serve
         self._usual = Sampling(rollout.temperature)
@@ -67,6 +72,8 @@ class Traffic:
         self._model = model
         self._recorder = recorder
         self._metrics = metrics
+        self.responses = responses
+        self.kept_out = KeptOut(recorder)
         self._now = asyncio.get_running_loop().time
         self._memories = Memories(serve.reward_window)
         self._under_way: dict[Answer, _Arrival] = {}
@@ -83,6 +90,10 @@ class Traffic:
         arrived, settings = self._now(), decoded(body, CallSettings)
         if settings.penalties and not call.may_be_logged:
             raise unsupported(settings.penalties[0], settings.penalties[0])
+        user = settings.end_user
+        if call.thread is not None:
+            # With the first response's id as the episode's, feedback on that response would credit the later ones.
+            episode, user = episode or call.thread.episode or f"conv_{secrets.token_hex(16)}", user or call.thread.user
         pinned, sampling = held.pinned(settings.model), settings.sampling(self._usual)
         memory = self._logged(episode, len(body)) if call.may_be_logged else self._new(None)
         # A call that is not logged cannot vote, so nothing is gained by trying the candidate on it.
@@ -99,15 +110,24 @@ class Traffic:
         if not pinned:
             memory.assigned = assigned
         answer.receipt = answer.receipt._replace(version=assigned.version)
+        if call.thread is not None:
+            answer.receipt = answer.receipt._replace(id=new_id(self._recorder.reached(self._recorder.topics.live)))
+        if call.thread is not None and call.may_be_logged:
+            answer.headers["X-Episode-Id"] = episode
+        if not call.may_be_logged:
+            self.kept_out.count()
         # A stream's headers go out before its reply exists, so they can promise only what the spool has room for.
         room = self._reserve(call, answer) if call.may_be_logged and call.stream else 0
         answer.headers["X-Logged"] = "true" if call.may_be_logged and (room or not call.stream) else "false"
-        if settings.penalties:  # many applications always send one, and a refusal would shut them out
-            answer.headers["X-Ignored"] = ", ".join(settings.penalties)
-        self._under_way[answer] = _Arrival(arrived, episode, sampling, settings.end_user, room, assigned.trial)
+        # Many applications always send a penalty, and a refusal would shut them out.
+        answer.headers |= ignored_header([*call.ignored, *settings.penalties])
+        self._under_way[answer] = _Arrival(arrived, episode, sampling, user, room, assigned.trial, call.thread)
         self._count(call.choices)
         answer.task.add_done_callback(lambda _: self._done(answer, call, memory, lease))
         return answer
+
+    def count(self, call: Call) -> int:
+        return count_tokens(self._policy, call)
 
     def versions(self) -> list[str]:
         """The names by which a call may ask for one."""
@@ -122,7 +142,8 @@ class Traffic:
 
     def _reserve(self, call: Call, answer: Answer) -> int:
         most = self._policy.limits.max_response_length
-        room = call.choices * room_for_a_reply(answer.receipt.prompt_tokens, min(most, call.max_tokens or most))
+        sampled, stored = min(most, call.max_tokens or most), call.thread.messages if call.thread else None
+        room = call.choices * room_for_a_reply(answer.receipt.prompt_tokens, sampled, stored)
         return room if self._recorder.reserve(room) else 0
 
     def _logged(self, episode: str, size: int) -> Memory:
@@ -136,10 +157,10 @@ class Traffic:
 
     def _new(self, log: ReplyLog | None) -> Memory:
         async def on_turn(answer: Answer, choice: int, turn: Turn) -> None:
-            assert turn.tokens is not None
+            assert turn.tokens is not None and turn.message is not None
             answer.receipt = answer.receipt._replace(version=turn.tokens.version)
             if log is not None:
-                id, (arrived, episode, sampling, user, room, trial) = answer.receipt.id, self._under_way[answer]
+                id, (arrived, episode, sampling, user, room, trial, thread) = answer.receipt.id, self._under_way[answer]
                 reply = Replied(
                     episode or id,
                     id,
@@ -151,7 +172,9 @@ class Traffic:
                     choice,
                     user=user,
                     trial=trial,
+                    exchange=log.exchange(id, thread.messages, turn.message) if thread else None,
                 )
+                self.responses.keep(reply)
                 if not await log.write(reply, answer.prompt, is_reserved=room > 0):
                     answer.headers["X-Logged"] = "false"
                     self._metrics.unlogged.inc()

@@ -6,7 +6,7 @@ import numpy as np
 from stream_rl.broker.log import Log
 from stream_rl.stream.events import read_events
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.live_events import LIVE, Replied
+from stream_rl.stream.live_events import LIVE, Replied, Tick
 from stream_rl.stream.topics import Topics
 from stream_rl.stream.upgrade import has_topic
 
@@ -25,18 +25,18 @@ class Serving(msgspec.Struct, frozen=True):
     """All that the learner has seen begin."""
     rated_share: float | None
     rollbacks: int
+    kept_out: int = 0
+    """How many calls with `store: false` were answered beside those `requests`."""
 
 
 async def read_serving(log: Log, topics: Topics, ledger: Ledger) -> Serving | None:
     """None for a run that has never had a gateway."""
     if not await has_topic(log, topics.live) or not (end := (await log.held_offsets(topics.live))[0].stop):
         return None
-    recent = read_events(log, topics.live, LIVE, {0: max(0, end - _RECENT_RECORDS)}, skip_deleted=True)
-    calls = list(
-        {
-            one.reply: (at.time, one.seconds, one.step.version) async for at, one in recent if isinstance(one, Replied)
-        }.values()
-    )
+    start = {0: max(0, end - _RECENT_RECORDS)}
+    recent = [pair async for pair in read_events(log, topics.live, LIVE, start, skip_deleted=True)]
+    replies = ((at, one) for at, one in recent if isinstance(one, Replied))
+    calls = list({one.reply: (at.time, one.seconds, one.step.version) for at, one in replies}.values())
     median, p99 = np.quantile([seconds for _, seconds, _ in calls], [0.5, 0.99]).tolist() if calls else (None, None)
     span = calls[-1][0] - calls[0][0] if calls else 0
     return Serving(
@@ -48,4 +48,5 @@ async def read_serving(log: Log, topics: Topics, ledger: Ledger) -> Serving | No
         episodes=ledger.traffic.episodes,
         rated_share=ledger.traffic.rated_share,
         rollbacks=ledger.rollbacks,
+        kept_out=sum(one.kept_out for _, one in recent if isinstance(one, Tick)),
     )

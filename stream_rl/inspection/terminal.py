@@ -47,6 +47,9 @@ def status_text(status: Status) -> Text:
         if serving.requests:
             lines["requests"] = f"{serving.requests_a_second or 0:.3g} a second over the last {serving.requests}"
             lines["latency"] = f"median {serving.latency_median:.2f} s, 99th percentile {serving.latency_p99:.2f} s"
+        if serving.kept_out:
+            share = f"{serving.kept_out:,} of the last {serving.kept_out + serving.requests:,} calls"
+            lines["kept out"] = f"{share} had `store: false`, and teach nothing without the header `X-Store: true`"
         if serving.episodes:
             lines["live episodes"] = f"{serving.episodes}, of which {serving.rated_share:.0%} were rated"
     text = Text.assemble((status.state.capitalize(), "bold"), f". {printable(status.detail)}")

@@ -123,6 +123,7 @@ class TokenDialogue:
     ) -> None:
         self.policy = policy
         self.sampling = sampling
+        self.seed = seed
         self.samples_as_asked = samples_as_asked
         """Whether a program's calls may say how they are sampled."""
         self.transcript = Transcript(policy.chat)

@@ -14,14 +14,26 @@ MOST_STEPS = 1000
 """A live episode with more replies than this fails. Its id is probably shared by many conversations."""
 
 _STAMP = re.compile(rb"gateway ([0-9a-f]{16}) ([0-9]{1,18}) ([0-9]{1,15})")
-_CHOICE = re.compile(r"(chatcmpl-[^:]+):([0-9]{1,4})")
+_CHOICE = re.compile(r"((?:chatcmpl-|resp_)[^:]+):([0-9]{1,4})")
+
+
+class Exchange(msgspec.Struct, frozen=True):
+    """A response's conversation as messages, so that a later call can go on from its id. Tokens cannot give them."""
+
+    base: str
+    """The id of an earlier response in the same chain, or nothing."""
+    keep: int
+    """How many messages of that one's conversation come first. Its reply is the last of them all."""
+    messages: bytes
+    """The JSON of those that follow."""
+    reply: bytes
 
 
 class Replied(Event, frozen=True):
     """One reply of a gateway, which is one step of a live episode."""
 
     episode: str
-    """The call's `X-Episode-Id`, or else the reply's id."""
+    """The call's `X-Episode-Id`, or else the reply's id. Responses that go on from each other share a `conv_` id."""
     reply: str
     """The id that the client got. The choices of one call share it."""
     chain: str = msgspec.field(name="thread")
@@ -40,10 +52,15 @@ class Replied(Event, frozen=True):
     """The call's `user`, `safety_identifier` or `metadata.user_id`."""
     trial: int | None = None
     """The canary's candidate, if chance chose between that and the served version for this reply's episode."""
+    exchange: Exchange | None = None
+    """Only a reply of the Responses API has one."""
 
 
 class Tick(Event, frozen=True):
     """It carries the broker's time, so that episodes end while no call comes."""
+
+    kept_out: int = 0
+    """How many calls a gateway has answered since its last tick that asked not to be logged."""
 
 
 LIVE: Codec[Replied | Tick] = Codec(Replied | Tick)

@@ -24,6 +24,9 @@ TOOLS = [{"type": "function", "function": {"name": name, "parameters": NUMBERS}}
 ANTHROPIC_TOOLS = [{"name": name, "input_schema": NUMBERS} for name in ("add", "times")]
 ADD = '<tool_call>{"name":"add","arguments":{"a":1,"b":2}}</tool_call>'
 TIMES = '<tool_call>{"name":"times","arguments":{"a":6,"b":7}}</tool_call>'
+VALIDATING = {"_strict_response_validation": True}
+"""With it, an official client checks each reply and each event of a stream against its own types."""
+RESPONSES_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 HI = [{"role": "user", "content": "Hi."}]
 
 
@@ -39,8 +42,12 @@ def tokenizer_with(template=WITH_TOOLS):
 class Clients:
     def __init__(self, endpoint):
         self.endpoint = endpoint
-        self.openai = openai.AsyncOpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key, max_retries=0)
-        self.anthropic = anthropic.AsyncAnthropic(base_url=endpoint.root_url, api_key=endpoint.api_key, max_retries=0)
+        options = {"api_key": endpoint.api_key, "max_retries": 0, **VALIDATING}
+        self.openai = openai.AsyncOpenAI(base_url=endpoint.base_url, **options)
+        self.anthropic = anthropic.AsyncAnthropic(base_url=endpoint.root_url, **options)
+
+    def respond(self, input, **options):
+        return self.openai.responses.create(model=self.endpoint.model, input=input, **options)
 
     def chat(self, messages, **options):
         return self.openai.chat.completions.create(model=self.endpoint.model, messages=messages, **options)

@@ -232,8 +232,8 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="
     ("messages", "options", "status", "said"),
     [
         ([user(IMAGE)], {}, 400, "content of the type 'image_url' is not supported"),
-        (HI, {"logprobs": True}, 400, "logprobs is not supported"),
-        (HI, {"response_format": {"type": "json_object"}}, 400, "'json_object' is not supported"),
+        (HI, {"top_logprobs": 2}, 400, "top_logprobs needs logprobs"),
+        (HI, {"response_format": {"type": "grammar"}}, 400, "'grammar' is not supported"),
         (HI, {"tool_choice": "required"}, 400, "not among the tools"),
         (HI, {"n": 0}, 400, "n must be"),
         ([], {}, 400, "at least one message"),
@@ -269,7 +269,7 @@ async def test_a_wrong_key_and_a_wrong_route():
         with pytest.raises(openai.AuthenticationError, match="key is wrong"):
             await client.openai.with_options(api_key="sk-other").chat.completions.create(model="x", messages=HI)
         with pytest.raises(openai.NotFoundError, match="POST /v1/chat/completions"):
-            await client.openai.responses.create(model="x", input="Hi.")
+            await client.openai.embeddings.create(model="x", input="Hi.")
 
     await talk(body, ["Yo."])
 

@@ -13,6 +13,7 @@ from stream_rl.episodes import tokens_of
 from stream_rl.gateway.loop import run_gateway
 from stream_rl.runtime.processes import free_port
 from stream_rl.stream.live_events import LIVE, Replied
+from tests.chat_api.support import VALIDATING
 from tests.support.cluster import Cluster, running, until
 
 LIVE_ONLY = ["data.train=null", "train.updates=null", "serve.reward_window=1", "serve.episodes_per_update=4"]
@@ -58,7 +59,7 @@ class Served(Cluster):
 
         async with (
             running(run_gateway(config, log or self.log)) as (task,),
-            openai.AsyncOpenAI(base_url=url, api_key=key, max_retries=0) as client,
+            openai.AsyncOpenAI(base_url=url, api_key=key, max_retries=0, **VALIDATING) as client,
         ):
             await until(is_up, timeout)
             yield client

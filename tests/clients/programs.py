@@ -1,0 +1,75 @@
+"""Public frameworks as their own guides use them. Each is given an address and a key, and no other setting.
+
+Only the model's own mistakes are caught, so an answer that a client refuses, or an error of the API, fails the episode.
+"""
+
+import contextlib
+import os
+import sys
+from typing import Literal
+
+import agents
+import pydantic
+import pydantic_ai
+from langchain_openai import ChatOpenAI
+from pydantic_ai.models import infer_model
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from stream_rl.chat_api.command import run_command
+
+
+class Result(pydantic.BaseModel):
+    answer: Literal["41", "42"]
+
+
+def calculator(expression: Literal["6 * 7"]) -> str:
+    """Works out a product."""
+    return "42"
+
+
+async def agents_sdk(task, endpoint):
+    agent = agents.Agent(name="Sums", tools=[agents.function_tool(calculator)], output_type=Result)
+    config = agents.RunConfig(
+        model_provider=agents.OpenAIProvider(base_url=endpoint.base_url, api_key=endpoint.api_key)
+    )
+    with contextlib.suppress(agents.MaxTurnsExceeded):
+        return (await agents.Runner.run(agent, task["question"], run_config=config, max_turns=3)).final_output.answer
+
+
+async def with_pydantic_ai(task, endpoint):
+    provider = OpenAIProvider(base_url=endpoint.base_url, api_key=endpoint.api_key)
+    agent = pydantic_ai.Agent(infer_model(f"openai:{endpoint.model}", lambda _: provider), output_type=Result)
+    return (await agent.run(task["question"])).output.answer
+
+
+async def langchain(task, endpoint):
+    model = ChatOpenAI(model=endpoint.model, base_url=endpoint.base_url, api_key=endpoint.api_key)
+    return (await model.with_structured_output(Result).ainvoke(task["question"])).answer
+
+
+async def vercel(task, endpoint):
+    return (await run_command(["node", task["script"]], task, endpoint))["answer"]
+
+
+CLIENTS = {"agents": agents_sdk, "pydantic-ai": with_pydantic_ai, "langchain": langchain}
+
+
+def note_other_hosts(event, arguments):
+    """It also stops the attempt, but a client might swallow that error."""
+    if event == "socket.getaddrinfo":
+        host = arguments[0]
+    elif event == "socket.connect" and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    else:
+        return
+    if host not in ("127.0.0.1", b"127.0.0.1", "localhost"):
+        with open(os.environ["OTHER_HOSTS"], "a") as file:
+            print(host, file=file)
+        raise PermissionError(f"{host} is not on loopback")
+
+
+sys.addaudithook(note_other_hosts)
+
+
+async def solve(task, endpoint):
+    return float("42" in (await CLIENTS.get(task["client"], vercel)(task, endpoint) or ""))

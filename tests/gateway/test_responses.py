@@ -83,8 +83,9 @@ async def test_an_id_that_is_unknown_kept_out_or_trimmed_is_not_found(served, mo
         kept, kept_out = await respond(client), await respond(client, store=False)
         unknown = [kept.model_copy(update={"id": id}) for id in ("x", responses.new_id(0), responses.new_id(2**47))]
         for gone in (trimmed, kept_out, *unknown):
-            with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+            with pytest.raises(openai.BadRequestError, match="not found") as refusal:
                 await respond(client, after=gone)
+            assert refusal.value.code == "previous_response_not_found"
         with pytest.raises(openai.NotFoundError, match="Item with id"):
             await respond(client, [{"type": "item_reference", "id": trimmed.output[0].id}])
         assert (await respond(client, after=kept, store=False)).previous_response_id == kept.id

@@ -31,7 +31,6 @@ class KnownErasures:
         erasures, topic = self._erasures, self._recorder.topics.erasures
         async with self._log.reader(topic, {0: erasures.next_offset}, skip_deleted=True) as reader:
             while True:
-                known = len(erasures.names)
-                erasures.add(await reader.poll(1.0))
-                if len(erasures.names) > known:
+                if records := await reader.poll(1.0):  # until it is done, the log can remind a gateway
+                    erasures.add(records)
                     self._forget(erasures.covers_id)

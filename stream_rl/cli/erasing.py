@@ -11,6 +11,7 @@ from stream_rl.config import load_config
 from stream_rl.launcher import erasing
 from stream_rl.runtime.errors import InputError
 from stream_rl.stream.erasures import Erase
+from stream_rl.stream.ledger_events import RolledBack
 from stream_rl.stream.live_events import LONGEST_ID
 
 app = typer.Typer()
@@ -44,7 +45,8 @@ def _as_json(request: Erase, result: erasing.Result) -> dict[str, object]:
     if (erasure := result.erasure) is None or erasure.done is None:
         return {"id": request.id, "done": False}
     counts = {name: len(getattr(erasure, name)) for name in ("replies", "feedback", "dead_letters")}
-    return {"id": request.id, "done": True, **counts, "unrolled": erasure.done.unrolled}
+    version = result.retraction.version.number if isinstance(result.retraction, RolledBack) else None
+    return {"id": request.id, "done": True, **counts, "unrolled": erasure.done.unrolled, "version": version}
 
 
 def _in_words(request: Erase, result: erasing.Result) -> Iterator[str]:
@@ -64,5 +66,9 @@ def _in_words(request: Erase, result: erasing.Result) -> Iterator[str]:
             f"Kafka did not allow a change of segment.ms on {', '.join(unrolled)}. No consumer can read the records, "
             "but they stay on the brokers' disks until that time has passed, by default 7 days."
         )
+    if isinstance(result.retraction, RolledBack):
+        yield f"Version {result.retraction.version.number} was trained without it."
+    elif request.retrain:
+        yield "No version has learned from it." if result.retraction else "The next learner trains again without it."
     if result.has_skipped_the_folder:
         yield "No learner is running. The next one removes the copies from the run's folder, as would `erase` there."

@@ -1,4 +1,4 @@
-"""A gateway's routes and who may use them: the chat API, feedback, requests to erase, and `/health` for a load balancer."""
+"""A gateway's routes and who may use them: the chat API, feedback, requests to erase, and `/health`."""
 
 import contextlib
 import hmac

@@ -21,10 +21,13 @@ from stream_rl.erasing.eraser import Eraser
 from stream_rl.gateway.abandoned import AbandonedSpools
 from stream_rl.gateway.delivery import delivering
 from stream_rl.gateway.spool import SpoolFolder
-from stream_rl.launcher.requests import holding_if_stopped
+from stream_rl.launcher.requests import ask, holding_if_stopped
+from stream_rl.runtime.errors import InputError
 from stream_rl.runtime.retrying import Reminder
 from stream_rl.stream.connection import visit_run
 from stream_rl.stream.erasures import ERASURES, Erase, Erasure, Erasures
+from stream_rl.stream.ledger_events import Answer
+from stream_rl.stream.requests import Retract
 from stream_rl.stream.topics import Topics, ensure_topics
 
 _POLL = 0.5
@@ -37,10 +40,22 @@ class Result(NamedTuple):
     """None if the request has only been logged."""
     has_skipped_the_folder: bool = False
     """Whether it was carried out away from the run's folder, where the index still has copies."""
+    retraction: Answer | None = None
 
 
 async def erase(config: Config, request: Erase, *, wait: bool) -> Result:
-    folder, erasing = RunFolder(config), _Erasing(config, request)
+    result = await _until_erased(config, erasing := _Erasing(config, request), wait=wait)
+    if not (wait and request.retrain):
+        return result
+    try:
+        answer = await ask(config, Retract(request.id, erasure=True), ledger_from=erasing.ledger_end)
+    except InputError as error:
+        raise InputError(f"The records have been erased, but what they taught remains. {error}") from None
+    return result._replace(retraction=answer)
+
+
+async def _until_erased(config: Config, erasing: "_Erasing", *, wait: bool) -> Result:
+    folder = RunFolder(config)
     away = Reminder(logger, "Connecting again. %s")
     while True:
         try:
@@ -68,6 +83,7 @@ class _Erasing:
         self._shown = ""
         self._has_skipped_the_folder = False
         self.sent_at: float | None = None
+        self.ledger_end = 0
 
     async def send(self, log: Log) -> None:
         """It does nothing once it has succeeded. A write that seemed to fail may be there twice, and counts once."""
@@ -77,6 +93,7 @@ class _Erasing:
         if self._folder.identity() and any(self._folder.spool.glob("*/*.sqlite")):
             async with delivering(log, self._topics, time.time) as delivery:
                 await AbandonedSpools(SpoolFolder(self._folder.spool)).drain(delivery)
+        self.ledger_end = self.ledger_end or await log.stable_end(self._topics.weights)
         await self._erasures.read_on(log)
         self._erasures.activity = ""  # that may be the last word of an eraser that has died
         async with log.writer() as writer:

@@ -45,14 +45,17 @@ async def promote(config: Config, version: str) -> Verdict:
     return answer
 
 
-async def ask(config: Config, record: Asked, on_progress: Callable[[Retracting], None] = lambda _: None) -> Answer:
-    """A refusal is raised."""
+async def ask(
+    config: Config, record: Asked, on_progress: Callable[[Retracting], None] = lambda _: None, ledger_from: int = 0
+) -> Answer:
+    """A refusal is raised. For a request that is in the log already, `ledger_from` lies before its answer."""
     folder, request, polls = RunFolder(config), Request(config, record, on_progress), 0
+    request.ledger_from = ledger_from
     waiting = Reminder(logger, "Waiting for a learner of %s. The request stays in the log if you stop this command.")
     away = Reminder(logger, "Connecting again. %s")
     while True:
         try:
-            with _holding_if_stopped(folder) as is_stopped:
+            with holding_if_stopped(folder) as is_stopped:
                 async with visit_run(config) as log:
                     await request.send(log, folder if is_stopped else None)
                     if is_stopped and not await request.answer(log):
@@ -78,7 +81,7 @@ class Request:
         self._config = config
         self._topics = Topics(config.run.name)
         self._record = record
-        self._ledger_from = 0
+        self.ledger_from = 0
         self.is_sent = self.is_begun = False
 
     async def send(self, log: Log, stopped: RunFolder | None = None) -> None:
@@ -98,7 +101,7 @@ class Request:
             stopped.version_named(record.to)
         elif stopped and isinstance(record, Promote) and record.version not in {ledger.latest.number, *ledger.pinned}:
             stopped.version_named(str(record.version))
-        self._ledger_from = self._ledger_from or ledger.next_offset
+        self.ledger_from = self.ledger_from or ledger.next_offset
         await ensure_topics(log, self._config)
         async with log.writer() as writer:
             await writer.write([Message(self._topics.control, CONTROL.encode(self._record), partition=0)])
@@ -113,7 +116,7 @@ class Request:
 
     async def answer(self, log: Log) -> Answer | None:
         """None while there is none. A refusal is raised."""
-        events = read_events(log, self._topics.weights, LEDGER, {0: self._ledger_from}, skip_deleted=True)
+        events = read_events(log, self._topics.weights, LEDGER, {0: self.ledger_from}, skip_deleted=True)
         async with contextlib.aclosing(events):
             async for record, event in events:
                 answer = event.state.last_answer if isinstance(event, RunSnapshot) else event
@@ -125,12 +128,12 @@ class Request:
                         self._on_progress(answer)
                     if not (isinstance(answer, Retracting) and answer.updates):
                         return answer
-                self._ledger_from = record.offset + 1
+                self.ledger_from = record.offset + 1
         return None
 
 
 @contextlib.contextmanager
-def _holding_if_stopped(folder: RunFolder) -> Iterator[bool]:
+def holding_if_stopped(folder: RunFolder) -> Iterator[bool]:
     """Whether the run's folder is here with no learner in it. No `train` can then start one until the block ends."""
     with contextlib.ExitStack() as held:
         try:

@@ -31,7 +31,9 @@ from stream_rl.batching.fetch import EncodeCorrection
 from stream_rl.broker.log import OutageError
 from stream_rl.config.serving import ServeConfig
 from stream_rl.episodes import Sampling
+from stream_rl.erasing.eraser import Eraser
 from stream_rl.runtime.concurrency import run_beside
+from stream_rl.stream.erasures import Erasures
 from stream_rl.stream.leadership import Leadership
 from stream_rl.stream.ledger import events_since_the_snapshot
 from stream_rl.stream.ledger_events import Skipped, Updated
@@ -39,6 +41,8 @@ from stream_rl.stream.traffic_state import FeedbackState, TrafficProgress, resul
 
 _LONGEST_GRACE = 30.0
 _FORGET_EVERY = 60.0
+_NO_OFFSET = 2**62
+"""It lies beyond any that a topic has."""
 _SPARE_DAYS = 7
 """The index keeps records for so much longer than feedback counts, for feedback that waits or that came too late."""
 
@@ -85,9 +89,9 @@ class TrafficSource:
         self._last_arrival = self._now()
         self._uncommitted = 0
         """How many batches have a progress that the ledger lacks."""
-        self._oldest_taken = (2**62, 2**62)
+        self._oldest_taken = _NO_OFFSET, _NO_OFFSET
         """In `live` and in `rewards`, since the last snapshot."""
-        self._last_snapshot = FeedbackState(live_from=2**62, rewards_from=2**62)
+        self._last_snapshot = FeedbackState(live_from=_NO_OFFSET, rewards_from=_NO_OFFSET)
         self._is_open = True
 
     @classmethod
@@ -110,7 +114,10 @@ class TrafficSource:
         return self._index.live_until > 0
 
     async def follow(self, on_change: Callable[[], None]) -> NoReturn:
-        await run_beside(self._indexer.follow(self._waiting, on_change), self._report_while_idle(), self._keep_small())
+        eraser = Eraser(self._leader.log, self._leader.topics, self._forget_erased)
+        self._indexer.on_covered = eraser.wake
+        chores = self._report_while_idle(), self._keep_small(), eraser.run()
+        await run_beside(self._indexer.follow(self._waiting, on_change), *chores)
 
     def readiness(self, version: int) -> Readiness:
         clock = self._indexer.clock
@@ -159,7 +166,7 @@ class TrafficSource:
         live, rewards = self._oldest_taken
         live = min(live, self._index.start_of_episodes_from(min(self._state.silence_from, self._first_open)))
         rewards = min(rewards, self._state.feedback_until, self._first_feedback_on(live))
-        self._oldest_taken = 2**62, 2**62
+        self._oldest_taken = _NO_OFFSET, _NO_OFFSET
         self._last_snapshot = FeedbackState.of(self._index.rewards_until, self._waiting.offsets(), live, rewards)
         return self._last_snapshot
 
@@ -190,6 +197,12 @@ class TrafficSource:
                 await asyncio.sleep(0)
                 self._require_open()
 
+    async def _forget_erased(self, erasures: Erasures) -> None:
+        self._indexer.erasures, self._looked_at = erasures, None
+        if erasures.requests:
+            self._index.erase(erasures.replies, erasures.feedback)
+            self._waiting.look_again(erasures.feedback)
+
     def _require_open(self) -> None:
         """A learner that is told to stop saves a checkpoint beside its session, which an outage may end meanwhile."""
         if not self._is_open:
@@ -206,6 +219,7 @@ class TrafficSource:
             if isinstance(event, Updated | Skipped):
                 self._waiting.take(decided := self._note(event))
                 self._waiting.remove(decided)
+        await self._forget_erased(self._indexer.erasures)
 
     def _note(self, event: Updated | Skipped) -> list[int]:
         """Return the feedback that the event gives an outcome."""

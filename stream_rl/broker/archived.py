@@ -30,8 +30,10 @@ class ArchivedLog:
     async def roll(self, topics: Sequence[str], writer: Writer) -> list[str]:
         return await self.plain.roll(topics, writer)
 
-    def writer(self, transactional_id: str | None = None) -> AbstractAsyncContextManager[Writer]:
-        return self.plain.writer(transactional_id)
+    def writer(
+        self, transactional_id: str | None = None, topics: Sequence[str] = ()
+    ) -> AbstractAsyncContextManager[Writer]:
+        return self.plain.writer(transactional_id, topics)
 
     def member(self, topic: str, group: str) -> AbstractAsyncContextManager[Member]:
         return self.plain.member(topic, group)

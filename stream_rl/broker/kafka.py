@@ -13,6 +13,7 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from stream_rl.broker.kafka_connection import Connection
 from stream_rl.broker.kafka_reading import KafkaMember, KafkaReader, StickyAssignor
 from stream_rl.broker.kafka_segments import SHORT_MS, short_segments
+from stream_rl.broker.kafka_transactions import commit_what_was_left
 from stream_rl.broker.log import MAX_RECORD_BYTES, Message, TopicReport, TopicSpec, Writer
 from stream_rl.broker.offsets import Offsets
 from stream_rl.config.deployment import KafkaConfig
@@ -103,7 +104,7 @@ class KafkaLog:
         return [TopicReport(name, brokers, replicas[name], settings[name]) for name in names]
 
     @contextlib.asynccontextmanager
-    async def writer(self, transactional_id: str | None = None) -> AsyncIterator["_Writer"]:
+    async def writer(self, transactional_id: str | None = None, topics: Sequence[str] = ()) -> AsyncIterator["_Writer"]:
         producer = AIOKafkaProducer(
             **await self.connection.client_options(),
             enable_idempotence=True,
@@ -113,6 +114,9 @@ class KafkaLog:
             compression_type="snappy",  # the client's lz4 is the slow, thorough kind
         )
         async with self.connection.using(producer):
+            if unfinished := await self._with_open_transactions(topics):
+                async with self.connection.request():
+                    await commit_what_was_left(producer, unfinished)
             yield _Writer(producer, self.connection, transactional=transactional_id is not None)
 
     @contextlib.asynccontextmanager
@@ -156,6 +160,14 @@ class KafkaLog:
         options = await self.connection.client_options() | _IMPATIENT
         async with self.connection.using(AIOKafkaAdminClient(**options)) as admin:
             yield admin
+
+    async def _with_open_transactions(self, topics: Sequence[str]) -> list[TopicPartition]:
+        if not topics:
+            return []
+        async with self.offsets() as offsets, self.connection.using(await self._consumer()) as committed:
+            ends = {TopicPartition(one, p): end for one in topics for p, end in (await offsets.ends(one)).items()}
+            readable = await self.connection.ask(lambda: committed.end_offsets(list(ends)))
+        return [partition for partition, end in ends.items() if readable[partition] < end]
 
     async def _consumer(self, **options: Any) -> AIOKafkaConsumer:
         return AIOKafkaConsumer(**await self.connection.client_options() | _CONSUMER_OPTIONS | options)

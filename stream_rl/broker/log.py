@@ -111,8 +111,13 @@ class Log(Protocol):
         It takes a transactional writer of this log, and returns the topics whose files it was not allowed to close.
         """
 
-    def writer(self, transactional_id: str | None = None) -> AbstractAsyncContextManager[Writer]:
-        """Opening a transactional writer fences every earlier one with its id."""
+    def writer(
+        self, transactional_id: str | None = None, topics: Sequence[str] = ()
+    ) -> AbstractAsyncContextManager[Writer]:
+        """Opening a transactional writer fences every earlier one with its id.
+
+        From then on, all that those have committed to these `topics` can be read.
+        """
 
     def reader(
         self,

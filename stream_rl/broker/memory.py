@@ -59,7 +59,7 @@ class MemoryLog:
         return []
 
     @contextlib.asynccontextmanager
-    async def writer(self, transactional_id: str | None = None) -> AsyncIterator["_Writer"]:
+    async def writer(self, transactional_id: str | None = None, topics: Sequence[str] = ()) -> AsyncIterator["_Writer"]:
         writer = _Writer(self, transactional_id)
         if transactional_id is not None:
             self._holders[transactional_id] = writer

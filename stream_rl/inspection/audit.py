@@ -160,7 +160,7 @@ class _Auditor:
             outcomes[outcome.group].append(outcome)
 
         tasks: dict[Position, _Task] = {}
-        demonstrations: dict[str, int] = {}
+        demonstrations, admissions = dict[str, int](), Counter[str]()
         inbox, passed, was_open = Inbox(state.recent_ids, forgets=False), defaultdict[int, int](int), set(state.open)
         groups = read_events(self._log, self._topics.ready, READY, state.ready_from or None, skip_deleted=True)
         async for record, group in groups:
@@ -168,6 +168,7 @@ class _Auditor:
                 record.offset < state.ready_until.get(record.partition, 0) and group.id not in was_open
             ):
                 continue
+            admissions[group.id] += 1
             # A demonstration has no place in the inbox, so it gets one in a partition that does not exist.
             origin = group.origin or Position(-1, demonstrations.setdefault(group.task_id, len(demonstrations)))
             task = tasks.setdefault(origin, _Task(group.task_id))
@@ -198,6 +199,8 @@ class _Auditor:
         report.failure_reasons = dict((reasons + Counter(self._before.totals.failure_reasons)).most_common(20))
         if report.lost:
             report.breaches.append(f"{report.lost} tasks were passed over and have no outcome")
+        if twice := admissions.total() - len(admissions):
+            report.breaches.append(f"{twice} groups were admitted twice")
         if outcomes:
             report.breaches.append(f"{len(outcomes)} groups have an outcome although they were not open")
         self._check_repeats(tasks)

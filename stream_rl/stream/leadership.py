@@ -50,7 +50,8 @@ class Leadership:
         if self._is_announced:
             await self._yield_to_a_successor()  # taking the id again would fence it
         try:
-            async with self.log.writer(self.topics.learner_id) as writer:
+            own = self.topics.weights, self.topics.ready, self.topics.dead_letters
+            async with self.log.writer(self.topics.learner_id, own) as writer:
                 self.writer = OrderedWriter(writer)
                 await self._yield_to_a_successor()  # this also reads what the learner just fenced had added
                 yield

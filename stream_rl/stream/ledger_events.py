@@ -123,7 +123,7 @@ class RolledBack(EventOfSchema3, frozen=True):
     """The id of the request that it answers. It is empty if the learner decided."""
     is_served: bool = True
     """It is not if it has yet to earn that, and gateways can go on with the promoted version."""
-    retrained: Spans = []
+    retrained: Spans = field(default_factory=list)
     """The updates that were done again on top of that checkpoint, without what had been retracted or erased."""
 
 
@@ -275,7 +275,7 @@ class RunState(msgspec.Struct, kw_only=True):
     last_verdict: Verdict | None = None
     last_retraction: Retracting | None = None
     """Its `done` reaches its `updates` only once their result is a version."""
-    tainted: Spans = []
+    tainted: Spans = field(default_factory=list)
 
 
 class RunSnapshot(EventOfSchema3, frozen=True):

@@ -72,6 +72,15 @@ class Backend:
         self.disk, self.connection = disk, connection
         self.weights, self.version, self.saved, self.pinned = 0, 0, None, set()
 
+    @property
+    def checkpoints(self):
+        return sorted(self.disk.checkpoints.keys() - {0})
+
+    async def drop(self, checkpoints):
+        for version in checkpoints:
+            await self.connection.cross()
+            self.disk.checkpoints.pop(version, None)
+
     async def restore(self, at_most):
         if not self.version or at_most is None or self.version > at_most:
             whole = self.disk.checkpoints.keys() - self.disk.damaged

@@ -63,7 +63,7 @@ class Connection:
         return await self.log.roll(topics, writer)
 
     @contextlib.asynccontextmanager
-    async def writer(self, transactional_id=None):
+    async def writer(self, transactional_id=None, topics=()):
         await self.cross()
         if transactional_id:
             self.world.unmarked.clear()

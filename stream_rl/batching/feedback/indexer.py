@@ -16,6 +16,7 @@ from stream_rl.batching.feedback.index import Index
 from stream_rl.batching.feedback.waiting import Waiting
 from stream_rl.broker.log import Log, Message, Reader, Record, Writer
 from stream_rl.runtime.errors import StreamRLError
+from stream_rl.stream.erasures import Erasures
 from stream_rl.stream.feedback import decode_feedback
 from stream_rl.stream.live_events import LIVE, Replied, Tick
 from stream_rl.stream.topics import Topics
@@ -37,12 +38,16 @@ class Indexer:
         self._window = window
         self._now = asyncio.get_running_loop().time
         self._saved_at = self._now()
+        self.erasures = Erasures(topics)
+        """What they cover stays out of the index."""
+        self.on_covered: Callable[[], None] = lambda: None
         self.clock = 0.0
         """The index has all that was readable on both topics at this time."""
 
     async def catch_up(self, live_until: int, rewards_until: int) -> None:
         """Read at least as far as the ledger says that a learner has."""
         index, topics = self._index, self._topics
+        await self.erasures.read_on(self._log)
         for topic, needed, read in (
             (topics.live, live_until, index.live_until),
             (topics.rewards, rewards_until, index.rewards_until),
@@ -111,14 +116,21 @@ class Indexer:
 
     async def _add_live(self, records: list[Record], waiting: Waiting | None) -> None:
         events = await self._decoded(self._topics.live, records, LIVE.decode)
-        self._index.add_replies(((at, one) for at, one in events if isinstance(one, Replied)), self._window)
+        replies = [(at, one) for at, one in events if isinstance(one, Replied)]
+        if len(kept := [pair for pair in replies if not self.erasures.covers_reply(*pair)]) < len(replies):
+            self.on_covered()
+        self._index.add_replies(kept, self._window)
         self._index.live_until, self._index.clock = records[-1].offset + 1, max(self._index.clock, records[-1].time)
         if waiting is not None:
             waiting.wake_for_replies_from(records[0].offset)
         self._save_if_due()
 
     async def _add_rewards(self, records: list[Record], waiting: Waiting | None) -> None:
-        self._index.add_feedback(await self._decoded(self._topics.rewards, records, decode_feedback))
+        pieces = await self._decoded(self._topics.rewards, records, decode_feedback)
+        kept = [(at, None if self.erasures.covers_feedback(at) else one) for at, one in pieces]
+        if any(one is None for _, one in kept):
+            self.on_covered()
+        self._index.add_feedback(kept)
         self._index.rewards_until = records[-1].offset + 1
         if waiting is not None:
             waiting.add_all_from(records[0].offset)
@@ -134,7 +146,11 @@ class Indexer:
                 usable.append((record, decode(record.value)))
             except ValueError as error:
                 refused.append((record, str(error)))
-        await self._letters.write(topic, refused)
+        mentioned_in = self.erasures.request_mentioned_in
+        letters = [pair for pair in refused if not (self.erasures.requests and mentioned_in(pair[0].value))]
+        if len(letters) < len(refused):
+            self.on_covered()
+        await self._letters.write(topic, letters)
         return usable
 
     def _save_if_due(self) -> None:

@@ -1,7 +1,7 @@
-"""A call of the chat API and its answer, in neither dialect's words. Messages have the form that ChatFormat takes."""
+"""A call of the chat API and its answer, in no dialect's words. Messages have the form that ChatFormat takes."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import msgspec
@@ -13,7 +13,7 @@ from stream_rl.rollout.chat_format import Message
 T = TypeVar("T")
 MODEL = "stream-rl"
 """The first model that the API lists. It has no slash, which frameworks would read as a provider's name."""
-MOST_CHOICES, MOST_STOPS, LONGEST_STOP = 32, 16, 200
+MOST_CHOICES, MOST_STOPS, LONGEST_STOP, MOST_ALTERNATIVES = 32, 16, 200, 20
 _LONGEST_ERROR = 1000
 
 
@@ -55,6 +55,24 @@ def decoded(body: bytes, kind: type[T]) -> T:
         raise ApiError(400, f"The request's body is not valid: {error}.") from None
 
 
+class Thread(NamedTuple):
+    """A conversation that the server keeps for its client, without the instructions of any one call."""
+
+    messages: list[dict[str, Any]]
+    episode: str = ""
+    user: str = ""
+    """The episode and the user of the stored response that it goes on from. Only a gateway knows them."""
+
+
+class Recall(Protocol):
+    """Finds a stored response by its id. It gives None for one that it does not have."""
+
+    async def thread(self, id: str) -> Thread | None:
+        """All that was said up to its end."""
+
+    async def reply(self, id: str) -> dict[str, Any] | None: ...
+
+
 @dataclass(frozen=True)
 class Call:
     messages: list[dict[str, Any]]
@@ -76,7 +94,21 @@ class Call:
     """Without it, the call is sampled with the run's settings."""
     seed: int | None = None
     generate: Generate | None = None
-    """Only a gateway sets this and `seed`. It samples with the version that the call was given."""
+    """Only a gateway sets this. It samples with the version that the call was given."""
+    output_schema: dict[str, Any] | None = None
+    """The JSON schema of the reply's content, unless the reply calls a tool."""
+    strict_tools: frozenset[str] = frozenset()
+    """The names of the tools whose arguments must fit their schema."""
+    top_logprobs: int | None = None
+    """How many alternatives to give with each token's log-probability. With None, not even that is given."""
+    template_options: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for the chat template, such as `reasoning_effort` and `enable_thinking`."""
+    ignored: Sequence[str] = ()
+    """The names of the request's fields that have no effect."""
+    thread: Thread | None = None
+    """What to store with the reply, if a later call may go on from its id."""
+    echo: dict[str, Any] = field(default_factory=dict)
+    """The fields of the request that its dialect repeats in the answer."""
 
     def __post_init__(self) -> None:
         names = [tool["function"]["name"] for tool in self.tools]
@@ -88,10 +120,21 @@ class Call:
             raise ApiError(400, f"n must be from 1 to {MOST_CHOICES}.", param="n")
         if self.max_tokens is not None and self.max_tokens < 1:
             raise ApiError(400, "max_tokens must be at least 1.", param="max_tokens")
+        if not 0 <= (self.top_logprobs or 0) <= MOST_ALTERNATIVES:
+            raise ApiError(400, f"top_logprobs must be from 0 to {MOST_ALTERNATIVES}.", param="top_logprobs")
         if len(self.stop) > MOST_STOPS or not all(0 < len(stop) <= LONGEST_STOP for stop in self.stop):
             raise ApiError(
                 400, f"Give up to {MOST_STOPS} stop strings of 1 to {LONGEST_STOP} characters.", param="stop"
             )
+
+
+class TokenLogprob(NamedTuple):
+    text: str
+    bytes: bytes
+    """A token may hold part of a character, which its text cannot show."""
+    logprob: float
+    alternatives: Sequence["TokenLogprob"] = ()
+    """The likeliest tokens at its place, likeliest first. They have no alternatives of their own."""
 
 
 class Choice(NamedTuple):
@@ -99,6 +142,8 @@ class Choice(NamedTuple):
     finish: Literal["end", "length", "tool_calls", "stop_string"]
     stop_string: str | None
     tokens: int
+    logprobs: Sequence[TokenLogprob] = ()
+    """Those of the sampled tokens, if the call asks for them. A stream sends them after its text."""
 
 
 class Receipt(NamedTuple):
@@ -138,7 +183,7 @@ class EventStream(Protocol):
 class Dialect(Protocol):
     """A module with these names."""
 
-    def read(self, body: bytes) -> Call: ...
+    async def read(self, body: bytes, recall: Recall) -> Call: ...
 
     def whole(self, call: Call, receipt: Receipt, choices: Sequence[Choice]) -> dict[str, Any]: ...
 
@@ -147,8 +192,16 @@ class Dialect(Protocol):
     def error(self, error: ApiError) -> dict[str, Any]: ...
 
 
+def ignored_header(names: Sequence[str]) -> dict[str, str]:
+    return {"X-Ignored": ", ".join(names)} if names else {}
+
+
+def named_event(kind: str, **fields: Any) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), msgspec.json.encode({"type": kind, **fields}))
+
+
 def tool_schema(name: str, description: str | None, parameters: dict[str, Any] | None) -> dict[str, Any]:
-    """The same tool gives the same prompt in both dialects."""
+    """The same tool gives the same prompt in every dialect."""
     function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 

@@ -9,6 +9,7 @@ import contextlib
 import logging
 from typing import NoReturn
 
+from stream_rl.broker.archive import archive_of
 from stream_rl.broker.archived import plain_of
 from stream_rl.broker.log import FencedError, Log, Message, OutageError
 from stream_rl.broker.moving import pieces
@@ -57,13 +58,17 @@ class Eraser:
             return
         late = None if erasures.open else await self._first_late_finding(erasures)
         if erasures.open:
-            async with self._log.writer(self._topics.eraser_id) as writer:
+            async with self._log.writer(self._topics.eraser_id, await self._own_topics()) as writer:
                 erasures = await Erasures.read(self._log, self._topics)
                 if late:  # the sweep finds it again, and logs it
                     erasures.apply(Erased(late.request))
                 if erasures.open:
                     await Sweep(self._log, writer, self._topics, erasures).run(self._forget_once)
         await self._forget_once(erasures)
+
+    async def _own_topics(self) -> list[str]:
+        own = {self._topics.erasures, self._topics.control, *map(archive_of, self._clean_until)}
+        return sorted(own & (await self._log.partition_counts()).keys())
 
     async def _forget_once(self, erasures: Erasures) -> None:
         size = len(erasures.requests) + len(erasures.names) + len(erasures.replies) + len(erasures.feedback)

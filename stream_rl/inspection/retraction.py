@@ -30,13 +30,12 @@ def retraction_status(run: RunState) -> RetractionStatus | None:
     if (last := run.last_retraction) is None:
         return None
     result = last.at + 1 if 0 < last.updates == last.done else None
-    clean = last.served and last.served.number
-    return RetractionStatus(last.feedback, last.first_version, clean, last.updates, last.done, result)
+    return RetractionStatus(last.feedback, last.first_version, last.clean_version, last.updates, last.done, result)
 
 
 def retraction_in_words(row: dict[str, Any]) -> str:
     """From its row in metrics.jsonl."""
-    return _in_words(row["feedback"], row["first_version"], row["served"], row["updates"])
+    return _in_words(row["feedback"], row["first_version"], row["clean_version"], row["updates"])
 
 
 def _in_words(feedback: int, first: int | None, clean: int | None, updates: int) -> str:

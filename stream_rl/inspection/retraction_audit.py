@@ -20,12 +20,12 @@ class RetractionCheck:
         self._last = before.last_retraction.request if before.last_retraction else None
 
     def add(self, event: LedgerEvent) -> None:
-        used = None
+        used: int | None = None
         match event:
             case Retracting() if event.request != self._last:
                 self._last, self._tainted = event.request, [*self._tainted, *event.tainted]
                 self._begun.append(event)
-                used = event.served and event.served.number
+                used = event.clean_version
             case Updated():
                 used = self._newest
                 self._made_on[event.version.number] = self._newest, [event.version.number]

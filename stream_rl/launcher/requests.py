@@ -52,7 +52,7 @@ async def ask(config: Config, record: Asked, on_progress: Callable[[Retracting],
     away = Reminder(logger, "Connecting again. %s")
     while True:
         try:
-            with _holding_if_stopped(folder) as is_stopped:
+            with holding_if_stopped(folder) as is_stopped:
                 async with visit_run(config) as log:
                     await request.send(log, folder if is_stopped else None)
                     if is_stopped and not await request.answer(log):
@@ -130,7 +130,7 @@ class Request:
 
 
 @contextlib.contextmanager
-def _holding_if_stopped(folder: RunFolder) -> Iterator[bool]:
+def holding_if_stopped(folder: RunFolder) -> Iterator[bool]:
     """Whether the run's folder is here with no learner in it. No `train` can then start one until the block ends."""
     with contextlib.ExitStack() as held:
         try:

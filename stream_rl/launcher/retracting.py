@@ -59,8 +59,8 @@ async def retract(
 
     answer = await ask(config, request, on_progress)
     if begun:  # the run may have gone on since the blame was worked out
-        last, clean = begun[-1], begun[-1].served and begun[-1].served.number
-        expected = Retracted(last.feedback, last.first_version, expected.served, clean, last.updates)
+        last = begun[-1]
+        expected = Retracted(last.feedback, last.first_version, expected.served, last.clean_version, last.updates)
     return replace(expected, version=answer.version.number if isinstance(answer, RolledBack) else None)
 
 

@@ -66,7 +66,7 @@ class Retractor:
         checkpoints = set(self._backend.checkpoints)
         while True:
             found = await blame(self._leader.log, self._leader.topics, self._ledger, request, checkpoints)
-            needed = {found.clean, found.mending and found.mending.checkpoint} & checkpoints
+            needed = checkpoints & {found.clean, found.mending and found.mending.checkpoint}
             if not (damaged := {version for version in needed if not await self._is_whole(version)}):
                 return found
             checkpoints -= damaged

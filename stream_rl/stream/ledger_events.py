@@ -153,6 +153,10 @@ class Retracting(EventOfSchema3, frozen=True):
     def first_version(self) -> int | None:
         return self.tainted[0][0] if self.tainted else None
 
+    @property
+    def clean_version(self) -> int | None:
+        return self.served.number if self.served else None
+
 
 class Refused(EventOfSchema3, frozen=True):
     """A request could not be carried out, and changed nothing."""
@@ -287,7 +291,7 @@ class RunSnapshot(EventOfSchema3, frozen=True):
     ledger_from: int
     """`state` covers the ledger up to this offset."""
     feedback: FeedbackState
-    checkpoints: list[int] = []
+    checkpoints: list[int] = field(default_factory=list)
     """The versions that the learner has one of."""
 
     @property

@@ -16,9 +16,10 @@ def metrics_row(event: RowEvent) -> dict[str, Any]:
         row = {"kind": "rollback", "update": event.version.number, "to": event.to, "request": event.request}
         return row | {"retrained": len(numbers_in(event.retrained))} if event.retrained else row
     if isinstance(event, Retracting):
-        served = event.served and event.served.number
-        figures = {name: getattr(event, name) for name in ("request", "feedback", "first_version", "updates")}
-        return {"kind": "retraction", "update": event.at, **figures, "served": served}
+        figures = {
+            name: getattr(event, name) for name in ("request", "feedback", "first_version", "clean_version", "updates")
+        }
+        return {"kind": "retraction", "update": event.at, **figures}
     if isinstance(event, Verdict):
         fields = "promoted", "score", "needed", "by", "result", "episodes", "reason", "request"
         row = {"kind": "verdict", "update": event.version, **{name: getattr(event, name) for name in fields}}

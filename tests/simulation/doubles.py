@@ -26,7 +26,7 @@ def trained(weights, groups):
 
 def described(example):
     if example.source == "traffic":
-        return example.id, [
+        return example.logged_id, [
             ([text.tobytes() for text in tokens_of(one.steps)], one.pointer) for one in example.episodes
         ]
     return example.id, [episode.pointer for episode in example.episodes]
@@ -112,7 +112,7 @@ class Backend:
     async def update(self, batch, hyper, number, first=None):
         await asyncio.sleep(0.05)
         self.version = number
-        signals = [bool(example.episodes) and has_signal(example.id) for example in batch]
+        signals = [bool(example.episodes) and has_signal(example.logged_id) for example in batch]
         if any(signals):
             self.weights = trained(self.weights, [described(example) for example in batch])
         return UpdateResult(signals, any(signals), {"refused_steps": 0})

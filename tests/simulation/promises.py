@@ -124,24 +124,27 @@ class Promises:
         return any(one.call.episode == episode for at, one in self.replies.items() if at < self.first_reply)
 
     def check_sides(self, piece, taken):
-        found = {(example.id, pointer.is_corrected) for example, pointer in taken}
+        found = {(self.replies[pointer.offsets[0]].call.episode, pointer.is_corrected) for _, pointer in taken}
         meant = {(self.episode_of(target), False) for target in piece.targets}
         meant |= {(episode, True) for episode, _ in meant if "correction" in piece.fields}
         assert found == meant, f"feedback was used for other episodes than it was meant for: {piece}"
 
     def check_example(self, example, pointer, until):
         answers, pieces = [self.replies[at] for at in pointer.offsets], [self.pieces[at] for at in pointer.feedback]
-        assert {one.call.episode for one in answers} == {example.id} and len(set(answers)) == len(answers)
+        assert example.id == f"live-{pointer.offsets[0]}", "the ledger has a client's id"
+        assert {one.call.episode for one in answers} == {episode := answers[0].call.episode} and len(
+            set(answers)
+        ) == len(answers)
         assert not any(one.version in self.abandoned for one in answers), "an abandoned reply was used"
         if example.result == "failed" and example.reason != "it broke":  # a freeze may put a window between two steps
-            assert self.is_trimmed(example.id) or self.world.frozen_for, example.reason
+            assert self.is_trimmed(episode) or self.world.frozen_for, example.reason
         if not pieces:
             assert self.serve.unrated == ("auto" if pointer.reward is None else pointer.reward), "silence was misused"
             return "balancing silence" if pointer.reward is None else "rated silence"
-        own = [one for one in pieces if self.episode_of(one.targets[0]) == example.id and "reward" in one.fields]
+        own = [one for one in pieces if self.episode_of(one.targets[0]) == episode and "reward" in one.fields]
         assert pointer.reward == (sum(one.fields["reward"] for one in own) if own else None), "a reward is not as sent"
-        if not (self.is_trimmed(example.id) and any(example.id in one.targets for one in pieces)):
-            self.check_credit(example.id, pointer, answers, pieces, until)
+        if not (self.is_trimmed(episode) and any(episode in one.targets for one in pieces)):
+            self.check_credit(episode, pointer, answers, pieces, until)
         return "rated episode"
 
     def check_credit(self, episode, pointer, answers, pieces, until):

@@ -115,7 +115,7 @@ def test_a_seed_decides_everything():
 async def nothing(*_): ...
 
 
-def unfenced(self, transactional_id=None, writer=MemoryLog.writer):
+def unfenced(self, transactional_id=None, topics=(), writer=MemoryLog.writer):
     return writer(self)
 
 

@@ -84,7 +84,8 @@ class Users(threading.Thread):
 
     async def check(self, log, topics):
         """Return how much feedback of each way the updates took."""
-        events = [LIVE.decode(one.value) async for records in read_all(log, topics.live) for one in records]
+        live = {one.offset: LIVE.decode(one.value) async for records in read_all(log, topics.live) for one in records}
+        events = live.values()
         replies = Counter((one.reply, one.choice) for one in events if isinstance(one, Replied))
         sent = {one.offset: json.loads(one.value) async for records in read_all(log, topics.rewards) for one in records}
         pieces = Counter(one["number"] for one in sent.values())
@@ -101,7 +102,9 @@ class Users(threading.Thread):
             for pointer in example.episodes + example.left_out if example.source == "traffic" else ():
                 own = [sent[offset] for offset in pointer.feedback]
                 ratings = [one["reward"] for one in own if "reward" in one]
-                assert all(self.meant[one["number"]][1] == example.id for one in own), "feedback went astray"
+                assert all(self.meant[one["number"]][1] == live[pointer.offsets[0]].episode for one in own), (
+                    "feedback went astray"
+                )
                 assert ratings == ([] if pointer.reward is None else [pointer.reward]), "a reward is not as it was sent"
                 taken += [] if pointer.is_corrected else [one["number"] for one in own]
         assert len(set(taken)) == len(taken), "feedback was taken twice"

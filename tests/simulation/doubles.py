@@ -26,7 +26,7 @@ def trained(weights, groups):
 
 def described(example):
     if example.source == "traffic":
-        return example.id, [
+        return example.logged_id, [
             ([text.tobytes() for text in tokens_of(one.steps)], one.pointer) for one in example.episodes
         ]
     return example.id, [episode.pointer for episode in example.episodes]
@@ -72,6 +72,15 @@ class Backend:
         self.disk, self.connection = disk, connection
         self.weights, self.version, self.saved, self.pinned = 0, 0, None, set()
 
+    @property
+    def checkpoints(self):
+        return sorted(self.disk.checkpoints.keys() - {0})
+
+    async def drop(self, checkpoints):
+        for version in checkpoints:
+            await self.connection.cross()
+            self.disk.checkpoints.pop(version, None)
+
     async def restore(self, at_most):
         if not self.version or at_most is None or self.version > at_most:
             whole = self.disk.checkpoints.keys() - self.disk.damaged
@@ -103,7 +112,7 @@ class Backend:
     async def update(self, batch, hyper, number, first=None):
         await asyncio.sleep(0.05)
         self.version = number
-        signals = [bool(example.episodes) and has_signal(example.id) for example in batch]
+        signals = [bool(example.episodes) and has_signal(example.logged_id) for example in batch]
         if any(signals):
             self.weights = trained(self.weights, [described(example) for example in batch])
         return UpdateResult(signals, any(signals), {"refused_steps": 0})

@@ -8,6 +8,8 @@ from stream_rl.broker.archive import SETTINGS, Archive, archive_of, beginning, c
 from stream_rl.broker.kafka import KafkaLog
 from stream_rl.broker.log import Log, Record, TopicSpec, Writer
 
+PATIENCE = 30.0
+"""A transaction that is open for longer may be one that a restarted broker forgot to end. A new writer ends those."""
 _PIECE = 500
 _TRANSACTION_BYTES = 2**21
 
@@ -33,7 +35,10 @@ async def pieces(
 async def copy_to_archive(
     log: Log, writer: Writer, topic: str, end: int, kept_of: Callable[[list[Record]], Awaitable[list[Record]]]
 ) -> None:
-    """Go on where the archive ends. Once this has returned, the topic may be trimmed up to `end`."""
+    """Go on where the archive ends. Once this has returned, the topic may be trimmed up to `end`.
+
+    It raises TimeoutError if its copies do not become readable.
+    """
     if (start := (await log.held_offsets(topic))[0].start) >= end:
         return
     if archive_of(topic) not in await log.partition_counts():
@@ -49,7 +54,10 @@ async def copy_to_archive(
                 written, messages, size = await writer.write(messages), [], 0
     if written := await writer.write(messages) if messages else written:
         # Kafka acknowledges a commit before readers can have it.
-        async with log.reader(archive_of(topic), {0: written[-1]}, skip_deleted=True) as reader:
+        async with (
+            asyncio.timeout(PATIENCE),
+            log.reader(archive_of(topic), {0: written[-1]}, skip_deleted=True) as reader,
+        ):
             while not await reader.poll(1.0) and (await log.held_offsets(archive_of(topic)))[0].start <= written[-1]:
                 continue
 

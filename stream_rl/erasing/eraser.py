@@ -16,6 +16,7 @@ from stream_rl.broker.moving import pieces
 from stream_rl.erasing.findings import Findings
 from stream_rl.erasing.sweep import Forget, Sweep
 from stream_rl.runtime.errors import StreamRLError
+from stream_rl.runtime.retrying import retry
 from stream_rl.stream.erasures import ERASURES, Erased, Erasing, Erasures
 from stream_rl.stream.topics import Topics
 
@@ -58,13 +59,19 @@ class Eraser:
             return
         late = None if erasures.open else await self._first_late_finding(erasures)
         if erasures.open:
-            async with self._log.writer(self._topics.eraser_id, await self._own_topics()) as writer:
-                erasures = await Erasures.read(self._log, self._topics)
-                if late:  # the sweep finds it again, and logs it
-                    erasures.apply(Erased(late.request))
-                if erasures.open:
-                    await Sweep(self._log, writer, self._topics, erasures).run(self._forget_once)
+            erasures = await retry(lambda: self._sweep(late), TimeoutError)
         await self._forget_once(erasures)
+
+    async def _sweep(self, late: Erased | None) -> Erasures:
+        inboxes = list(self._clean_until)
+        archives = sorted((await self._log.partition_counts()).keys() & map(archive_of, inboxes))
+        async with self._log.writer(self._topics.eraser_id, [self._topics.erasures, *inboxes, *archives]) as writer:
+            erasures = await Erasures.read(self._log, self._topics)
+            if late:  # the sweep finds it again, and logs it
+                erasures.apply(Erased(late.request))
+            if erasures.open:
+                await Sweep(self._log, writer, self._topics, erasures).run(self._forget_once)
+        return erasures
 
     async def _own_topics(self) -> list[str]:
         own = {self._topics.erasures, self._topics.control, *map(archive_of, self._clean_until)}

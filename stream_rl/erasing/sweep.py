@@ -20,7 +20,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable
 from stream_rl.broker.archive import archive_of, entries_in, tombstone
 from stream_rl.broker.archived import ArchivedLog
 from stream_rl.broker.log import Log, Message, Record, Writer, next_records
-from stream_rl.broker.moving import copy_to_archive, pieces
+from stream_rl.broker.moving import PATIENCE, copy_to_archive, pieces
 from stream_rl.erasing.findings import Findings
 from stream_rl.stream.erasures import ERASURES, Erased, Erasing, ErasureDone, ErasureEvent, Erasures
 from stream_rl.stream.requests import CONTROL, Retract
@@ -28,6 +28,7 @@ from stream_rl.stream.topics import Topics
 
 Forget = Callable[[Erasures], Awaitable[None]]
 _POLL, _QUIET_POLLS = 0.5, 10
+_LONGEST_COMPACTION = 1800.0
 _TOMBSTONES_AT_ONCE = 10_000
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class Sweep:
         self._has_left_bytes = False
 
     async def run(self, forget: Forget) -> None:
+        """Raise TimeoutError after a long wait, which a new writer may end."""
         topics = self._topics
         await self._log_events([Erasing("searching the log")])
         await self._close(topics.live, topics.rewards)
@@ -64,7 +66,8 @@ class Sweep:
         for erasure in self._erasures.open:
             if erasure.request.retrain and erasure.done is None:
                 retract = CONTROL.encode(Retract(id=erasure.request.id, erasure=True))
-                await self._writer.write([Message(topics.control, retract, partition=0)])
+                async with self._log.writer() as writer:  # a transaction could hold up other requests
+                    await writer.write([Message(topics.control, retract, partition=0)])
         await self._remove()
         ids = [erasure.request.id for erasure in self._erasures.open]
         again = [Erased(ids[0])] if self._has_left_bytes else []
@@ -77,7 +80,8 @@ class Sweep:
             self._unrolled += await self._log.roll(written, self._writer)
         for topic in topics:
             self._ends[topic] = await self._end_of(topic)
-            await self._wait(f"waiting for another producer to end its transaction on {topic}", self._is_stable, topic)
+            async with asyncio.timeout(PATIENCE):
+                await self._wait(f"another producer to end its transaction on {topic}", self._is_stable, topic)
 
     async def _sift(self, topic: str) -> None:
         """A copy that a crashed sweep left in an aborted transaction must go too, so those are read as well."""
@@ -110,7 +114,8 @@ class Sweep:
         if archives := [archive_of(topic) for topic in self._ends if archive_of(topic) in existing]:
             await self._log.roll(archives, self._writer)
         for topic in self._ends:
-            await self._wait(f"waiting for Kafka to compact {archive_of(topic)}", self._is_removed, topic)
+            async with asyncio.timeout(_LONGEST_COMPACTION):
+                await self._wait(f"Kafka to compact {archive_of(topic)}", self._is_removed, topic)
 
     async def _is_stable(self, topic: str) -> bool:
         return await self._log.stable_end(topic) >= self._ends[topic]
@@ -119,12 +124,12 @@ class Sweep:
         is_trimmed = (await self._log.held_offsets(topic))[0].start >= self._ends[topic]
         return is_trimmed and not await _holds_any(self._log, archive_of(topic), self._archived[topic])
 
-    async def _wait(self, activity: str, is_over: Callable[[str], Awaitable[bool]], topic: str) -> None:
+    async def _wait(self, awaited: str, is_over: Callable[[str], Awaitable[bool]], topic: str) -> None:
         polls = 0
         while not await is_over(topic):
             if (polls := polls + 1) == _QUIET_POLLS:
-                logger.warning("The eraser is %s.", activity)
-                await self._log_events([Erasing(activity)])
+                logger.warning("The eraser is waiting for %s.", awaited)
+                await self._log_events([Erasing(f"waiting for {awaited}")])
             await asyncio.sleep(_POLL if polls < _QUIET_POLLS else 2 * _POLL)
 
     async def _kept_of(self, topic: str, records: list[Record]) -> list[Record]:

@@ -125,8 +125,8 @@ class Dying:
             raise OutageError("It has died.")
 
     @contextlib.asynccontextmanager
-    async def writer(self, id):
-        async with self.inner.writer(id) as writer:
+    async def writer(self, *arguments):
+        async with self.inner.writer(*arguments) as writer:
             yield Dying(writer, self.steps)
 
 
@@ -193,7 +193,7 @@ async def test_an_open_transaction_keeps_it_waiting_and_aborted_records_go_too()
     kept = traffic.feedback("two")
     ask(traffic, Erase.of_episode("one"))
     async with running(Eraser(traffic.log, TOPICS, forget).run_once()) as (erasing,):
-        await asyncio.sleep(60)
+        await asyncio.sleep(80)
         activity = (await Erasures.read(traffic.log, TOPICS)).activity
         assert activity == "waiting for another producer to end its transaction on forged.rewards"
         transactions.hidden, transactions.open_from = {0}, math.inf

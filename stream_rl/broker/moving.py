@@ -10,7 +10,8 @@ from stream_rl.broker.log import Log, Record, TopicSpec, Writer
 
 PATIENCE = 30.0
 """A transaction that is open for longer may be one that a restarted broker forgot to end. A new writer ends those."""
-_PIECE = 500
+_PIECE, _PAUSE = 500, 0.005
+"""A pause is about as long as the work on a piece. It leaves the interpreter to the thread that trains."""
 _TRANSACTION_BYTES = 2**21
 
 
@@ -27,7 +28,7 @@ async def pieces(
         async for records in chunks:
             for at in range(0, len(records), _PIECE):
                 yield [record for record in records[at : at + _PIECE] if record.offset < offsets.stop]
-                await asyncio.sleep(0)
+                await asyncio.sleep(_PAUSE)
             if records[-1].offset >= offsets.stop - 1:
                 return
 

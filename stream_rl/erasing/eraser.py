@@ -65,7 +65,8 @@ class Eraser:
     async def _sweep(self, late: Erased | None) -> Erasures:
         inboxes = list(self._clean_until)
         archives = sorted((await self._log.partition_counts()).keys() & map(archive_of, inboxes))
-        async with self._log.writer(self._topics.eraser_id, [self._topics.erasures, *inboxes, *archives]) as writer:
+        written = [self._topics.erasures, self._topics.control, *inboxes, *archives]
+        async with self._log.writer(self._topics.eraser_id, written) as writer:
             erasures = await Erasures.read(self._log, self._topics)
             if late:  # the sweep finds it again, and logs it
                 erasures.apply(Erased(late.request))

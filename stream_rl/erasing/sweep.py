@@ -22,7 +22,7 @@ from stream_rl.broker.archived import ArchivedLog
 from stream_rl.broker.log import Log, Message, Record, Writer, next_records
 from stream_rl.broker.moving import PATIENCE, copy_to_archive, pieces
 from stream_rl.erasing.findings import Findings
-from stream_rl.stream.erasures import ERASURES, Erased, Erasing, ErasureDone, ErasureEvent, Erasures
+from stream_rl.stream.erasures import ERASURES, Erased, Erasing, Erasure, ErasureDone, ErasureEvent, Erasures
 from stream_rl.stream.requests import CONTROL, Retract
 from stream_rl.stream.topics import Topics
 
@@ -63,16 +63,8 @@ class Sweep:
         await forget(self._erasures)
         await self._close(topics.dead_letters)
         await self._sift(topics.dead_letters)
-        for erasure in self._erasures.open:
-            if erasure.request.retrain and erasure.done is None:
-                retract = CONTROL.encode(Retract(id=erasure.request.id, erasure=True))
-                async with self._log.writer() as writer:  # a transaction could hold up other requests
-                    await writer.write([Message(topics.control, retract, partition=0)])
         await self._remove()
-        ids = [erasure.request.id for erasure in self._erasures.open]
-        again = [Erased(ids[0])] if self._has_left_bytes else []
-        await self._log_events([*(ErasureDone(id, self._unrolled) for id in ids), *again])
-        logger.info("Erased what %d requests cover", len(ids))
+        await self._finish(self._erasures.open)
 
     async def _close(self, *topics: str) -> None:
         self._closed_until |= {topic: await self._end_of(topic) for topic in topics}
@@ -117,6 +109,18 @@ class Sweep:
             async with asyncio.timeout(_LONGEST_COMPACTION):
                 await self._wait(f"Kafka to compact {archive_of(topic)}", self._is_removed, topic)
 
+    async def _finish(self, erasures: list[Erasure]) -> None:
+        """A retraction is asked for only now, since it makes a learner begin afresh, which would end this sweep."""
+        ids = [erasure.request.id for erasure in erasures]
+        again = [Erased(ids[0])] if self._has_left_bytes else []
+        retractions = [
+            Message(self._topics.control, CONTROL.encode(Retract(one.request.id, erasure=True)), partition=0)
+            for one in erasures
+            if one.request.retrain and one.done is None
+        ]
+        await self._log_events([*(ErasureDone(id, self._unrolled) for id in ids), *again], retractions)
+        logger.info("Erased what %d requests cover", len(ids))
+
     async def _is_stable(self, topic: str) -> bool:
         return await self._log.stable_end(topic) >= self._ends[topic]
 
@@ -140,9 +144,9 @@ class Sweep:
     async def _log_findings(self) -> None:
         await self._log_events(self._findings.take_unlogged())
 
-    async def _log_events(self, events: Iterable[ErasureEvent]) -> None:
+    async def _log_events(self, events: Iterable[ErasureEvent], along: Iterable[Message] = ()) -> None:
         if messages := [Message(self._topics.erasures, ERASURES.encode(event), partition=0) for event in events]:
-            await self._writer.write(messages)
+            await self._writer.write([*messages, *along])
 
     async def _end_of(self, topic: str) -> int:
         return (await self._log.held_offsets(topic))[0].stop

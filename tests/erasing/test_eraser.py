@@ -131,6 +131,7 @@ class Dying:
 
 
 async def test_a_crash_at_any_step_changes_nothing_in_the_end(monkeypatch):
+    monkeypatch.setattr("stream_rl.broker.moving._PAUSE", 0)
     monkeypatch.setattr("stream_rl.broker.moving._PIECE", 2)
     monkeypatch.setattr("stream_rl.broker.moving._TRANSACTION_BYTES", 1)
     ends = []

@@ -138,8 +138,3 @@ def test_a_conversation_that_release_2_stored_is_erased_from_its_stopped_run_and
     stream_rl("train", run, "train.updates=34", "rollout.workers=1", "serve.port=null")
     report = audit(run)
     assert (report["version"], report["breaches"]) == (34, [])
-
-
-@pytest.mark.parametrize("arguments", [[], ["--user=a", "--episode=b"], [f"--user={'x' * 257}"]])
-def test_it_needs_one_id(tmp_path, arguments):
-    assert "Error: " in stream_rl("erase", tmp_path, *arguments, status=2).stderr

@@ -69,7 +69,9 @@ class Trial:
 
     async def _watch(self, name: str, work: Awaitable[dict[str, int] | None]) -> None:
         learner = psutil.Process(self._run.children[-1].pid)
-        began, written, cpu, self._waits = time.monotonic(), self._written, sum(learner.cpu_times()[:2]), []
+        (broker,) = (child for child in psutil.Process().children() if "kafka.Kafka" in child.cmdline())
+        cpu = [sum(process.cpu_times()[:2]) for process in (learner, broker)]
+        began, written, self._waits = time.monotonic(), self._written, []
         erased, seconds = await work, time.monotonic() - began
         updates = [row for row in self._run.updates() if row["time"] > began]
         times = [began, *(row["time"] for row in updates), began + seconds]
@@ -79,7 +81,8 @@ class Trial:
             "longest_between_updates": max(np.diff(times)),
             "episodes_logged_a_second": (self._written - written) / seconds,
             "longest_write": max(self._waits),
-            "learner_cpu_seconds": sum(learner.cpu_times()[:2]) - cpu,
+            "learner_cpu_seconds": sum(learner.cpu_times()[:2]) - cpu[0],
+            "broker_cpu_seconds": sum(broker.cpu_times()[:2]) - cpu[1],
             "learner_mb": max(row["rss"] for row in updates) / 1e6,
             "load": psutil.getloadavg()[0],
         }

@@ -156,7 +156,8 @@ class Backend:
     async def prune(self, *_: Any) -> None:
         """It keeps no files."""
 
-    save_model = prune
+    save_model = drop = prune
+    checkpoints = ()
 
     async def checkpoint(self, number: int, wait: bool = True) -> int:
         return number

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import yaml
 
+from stream_rl.broker import archive
 from stream_rl.config.deployment import KafkaConfig
 from stream_rl.data.tasks import MAX_TASK_BYTES, MAX_TASK_DEPTH, RESERVED_KEYS
 from stream_rl.stream import erasures, events, feedback, ledger_events, live_events, requests, stats
@@ -50,7 +51,17 @@ def render() -> dict[str, str]:
         "# Written by scripts/export_topics.py. RUN stands for run.name.\n"
         "# Where a MessagePack topic's schema says base64, the record holds raw bytes.\n"
     )
-    return files | {"topics.yaml": heading + yaml.safe_dump(listing, sort_keys=False)}
+    archives = {
+        archive.archive_of(f"RUN{suffix}"): {"partitions": 1, "settings": dict(archive.SETTINGS)}
+        for suffix in archive.SUFFIXES
+    }
+    note = (
+        "# Written by scripts/export_topics.py. The first erasure creates these, with the retention of their topics.\n"
+    )
+    return files | {
+        "topics.yaml": heading + yaml.safe_dump(listing, sort_keys=False),
+        "archives.yaml": note + yaml.safe_dump(archives, sort_keys=False),
+    }
 
 
 if __name__ == "__main__":

@@ -99,6 +99,7 @@ class _Erasing:
         async with log.writer() as writer:
             await writer.write([Message(self._topics.erasures, ERASURES.encode(self._request), partition=0)])
         self.sent_at = time.monotonic()
+        self._delete_the_report()
 
     async def look(self, log: Log, *, is_stopped: bool) -> Result | None:
         """None while it is not done."""
@@ -118,8 +119,7 @@ class _Erasing:
             elif not erasures.activity and waited >= UNATTENDED_AFTER:
                 self._waiting("Waiting for the run's learner.")
             return None
-        if is_here:
-            (self._folder.path / "report.html").unlink(missing_ok=True)
+        self._delete_the_report()
         while self._config.broker in LOCAL_BROKERS and await self._has_leftovers(plain_of(log)):
             await asyncio.sleep(_POLL)
         return Result(erasure, self._has_skipped_the_folder)
@@ -131,10 +131,12 @@ class _Erasing:
 
     async def _forget(self, _: Erasures) -> None:
         """The index is only a cache, and the next learner builds it again."""
-        if self._folder.identity() is not None:
+        if self._folder.identity() and self._folder.index.exists():
+            shutil.rmtree(self._folder.index)
+
+    def _delete_the_report(self) -> None:
+        if self._folder.identity():
             (self._folder.path / "report.html").unlink(missing_ok=True)
-            if self._folder.index.exists():
-                shutil.rmtree(self._folder.index)
 
     async def _has_leftovers(self, log: Log) -> bool:
         existing = await log.partition_counts()

@@ -1,5 +1,6 @@
 """A topic and its archive read as one, on real Kafka and in memory alike."""
 
+import contextlib
 import random
 import uuid
 
@@ -8,7 +9,8 @@ import pytest
 from stream_rl.broker.archive import archive_of, tombstone
 from stream_rl.broker.archived import ArchivedLog
 from stream_rl.broker.kafka import KafkaLog
-from stream_rl.broker.log import Message, RecordsGoneError, TopicSpec, next_records, read_all
+from stream_rl.broker.kafka_segments import short_segments
+from stream_rl.broker.log import Message, OutageError, RecordsGoneError, TopicSpec, next_records, read_all
 from stream_rl.broker.memory import MemoryLog
 from stream_rl.broker.moving import copy_to_archive
 from stream_rl.config.deployment import KafkaConfig
@@ -97,8 +99,18 @@ async def test_trimmed_records_are_gone_and_erased_ones_are_gaps(topic):
 
 
 async def test_a_tombstone_removes_a_record_and_rolling_leaves_the_settings_as_they_were(topic):
+    async def has_segments_of(milliseconds):
+        (report,) = await topic.plain.describe_topics([topic.name])
+        return (report.settings["segment.ms"], report.settings["retention.ms"]) == (milliseconds, "86400000")
+
     await topic.write(50)
     await topic.move()
+    if isinstance(topic.plain, KafkaLog):  # as after a crash in the middle of an earlier roll
+        async with topic.plain._admin() as admin:
+            with contextlib.suppress(OutageError):
+                async with short_segments(topic.plain.connection, admin, [topic.name]):
+                    raise OutageError
+        await until(lambda: has_segments_of("500"))
     async with topic.plain.writer(topic.name) as writer:
         await writer.write([tombstone(topic.name, 0), tombstone(topic.name, 20)])
         assert await topic.plain.roll([topic.name, archive_of(topic.name)], writer) == []
@@ -108,5 +120,4 @@ async def test_a_tombstone_removes_a_record_and_rolling_leaves_the_settings_as_t
 
     await until(is_compacted)
     if isinstance(topic.plain, KafkaLog):
-        (report,) = await topic.plain.describe_topics([topic.name])
-        assert (report.settings["segment.ms"], report.settings["retention.ms"]) == ("604800000", "86400000")
+        await until(lambda: has_segments_of("604800000"))

@@ -9,6 +9,7 @@ import pytest
 from aiokafka import errors
 from aiokafka.protocol.admin import CreateAclsRequest
 
+from stream_rl.broker.archived import ArchivedLog
 from stream_rl.broker.embedded import jars
 from stream_rl.broker.embedded.server import EmbeddedBroker
 from stream_rl.broker.kafka import KafkaLog
@@ -17,8 +18,10 @@ from stream_rl.broker.log import Message, OutageError, TopicSpec, read_all
 from stream_rl.broker.opening import own_log
 from stream_rl.config.deployment import KafkaConfig
 from stream_rl.config.run_folder import RunFolder
+from stream_rl.launcher import erasing
 from stream_rl.runtime.errors import InputError, StreamRLError
 from stream_rl.runtime.processes import free_port
+from stream_rl.stream.erasures import Erase
 from stream_rl.stream.topic_checks import warn_of_weak_topics
 from stream_rl.stream.topics import Topics, ensure_topics
 from tests.support.cluster import Cluster, until
@@ -167,7 +170,7 @@ async def test_oauthbearer(tmp_path):
 
 
 @pytest.mark.slow
-async def test_a_user_with_only_the_documented_rights(tmp_path, make_config, warnings):
+async def test_a_user_with_only_the_documented_rights(tmp_path, make_config, warnings, monkeypatch):
     """Read, Write and Describe are enough to train on topics that someone else has made. The rest is said by name."""
     port, login = free_port(), "org.apache.kafka.common.security.plain.PlainLoginModule required"
     settings = {
@@ -195,6 +198,20 @@ async def test_a_user_with_only_the_documented_rights(tmp_path, make_config, war
         assert (report.version, report.breaches) == (3, [])
         with pytest.raises(StreamRLError, match="refused a request: TopicAuthorizationFailed"):
             await log.delete_before(Topics(config.run.name).weights, {0: 1})
+
+        # With Create and Delete too, it can erase from anywhere, but cannot close the files.
+        async with owner._admin() as admin:
+            for right in (5, 6):
+                await admin._send_request(CreateAclsRequest(2, config.run.name, 4, "User:ada", "*", right, 3))
+        rewards = Topics(config.run.name).rewards
+        async with log.writer() as writer:
+            await writer.write([Message(rewards, b'{"target": "%d", "reward": 1}' % n) for n in (1, 2)])
+        monkeypatch.setattr(erasing, "UNATTENDED_AFTER", 0)
+        elsewhere = make_config(f"broker=127.0.0.1:{port}", kafka, f"run.dir={tmp_path / 'elsewhere'}")
+        result = await erasing.erase(elsewhere, Erase.of_episode("1"), wait=True)
+        assert (result.erasure.feedback, result.erasure.done.unrolled) == ({0}, [rewards])
+        assert result.has_skipped_the_folder and not (tmp_path / "elsewhere").exists()
+        assert [one.offset async for some in read_all(ArchivedLog(log), rewards) for one in some] == [1]
 
 
 @pytest.mark.parametrize("code", [35, 43, 44, 76, 87])

@@ -19,6 +19,7 @@ from tests.inspection.traffic import TOPICS, Traffic, stamp
 from tests.simulation.clock import VirtualLoop
 from tests.simulation.transactions import TransactionalLog, Transactions
 from tests.support.cluster import running, until
+from tests.support.commands import stream_rl
 
 INBOXES = TOPICS.live, TOPICS.rewards, TOPICS.dead_letters
 
@@ -227,3 +228,8 @@ async def test_a_refusal_is_shown_and_does_not_end_the_eraser():
         del traffic.log.create_topics
         await until(lambda: says("", 0))
     assert await offsets(traffic.log) == [[], [], []]
+
+
+@pytest.mark.parametrize("arguments", [[], ["--user=a", "--episode=b"], [f"--user={'x' * 257}"]])
+def test_the_command_needs_one_id(tmp_path, arguments):
+    assert "Error: " in stream_rl("erase", tmp_path, *arguments, status=2).stderr

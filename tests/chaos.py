@@ -2,7 +2,8 @@
 
 The run trains on tasks and on the traffic of its gateway, whose ratings are early, late, repeated or for nothing, and
 whose users also correct and compare replies. Another producer holds a transaction open on `rewards` for a while.
-Versions pass the gate and then a canary, and one candidate is promoted by hand across a learner's death.
+Versions pass the gate and then a canary. A second gateway disagrees about one of those, and the learner dies between the
+gate's verdict and the next. A source is retracted and a user erased while the learner, a gateway and the broker die.
 
 make chaos ARGS="--kills 300 --seed 0"     on three real brokers
 make chaos ARGS="--kills 20 --embedded"    on the broker that `train` runs itself
@@ -11,9 +12,11 @@ make chaos ARGS="--kills 20 --embedded"    on the broker that `train` runs itsel
 import argparse
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import random
+import re
 import subprocess
 import tempfile
 import threading
@@ -21,10 +24,13 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import openai
 import psutil
 from aiokafka import AIOKafkaProducer
 
+from stream_rl.broker.log import read_all
 from stream_rl.config import load_config
+from stream_rl.launcher.retracting import retract
 from stream_rl.runtime.processes import free_port
 from stream_rl.stream.connection import visit_run
 from stream_rl.stream.ledger import Ledger
@@ -32,9 +38,10 @@ from stream_rl.stream.topics import Topics
 from tests.support import ROOT, models
 from tests.support.brokers import Brokers
 from tests.support.commands import COMMAND, alive, audit, metrics, services_of, started, stream_rl, wait_for
-from tests.support.users import WAYS, WINDOW, Users
+from tests.support.users import WAYS, WINDOW, Users, client_for
 
 FREEZE_SECONDS = 11  # longer than a worker's session with the broker
+MARKER = "eves-secret"
 
 
 def write_config(folder, broker, port):
@@ -102,6 +109,7 @@ class Chaos:
         """The learner may be killed before it gets to it. A checkpoint that it deletes meanwhile is refused."""
         wanted = subprocess.Popen([*COMMAND, "rollback", self.run, "--to", "best"], stdout=subprocess.DEVNULL)
         self.rollbacks.append(wanted)
+        return wanted
 
     def strike(self, train, kills):
         """Rounds of a few kills, so that some land during a recovery. Some rounds begin with another blow."""
@@ -139,13 +147,65 @@ class Chaos:
             users.wait_for_replies(6)
             self.kill(train, "serve")
 
-    def promote_a_candidate(self, train, users, config):
-        """Users get both versions first. The request is made while the learner is down."""
-        while not (canary := asyncio.run(read_ledger(config)).canary):
+    def disagree_about_a_canary(self, train, users, config):
+        """A second gateway loses its way to the weights, so only the first takes part in the next canary.
+
+        Users talk to both, also within an episode. That candidate is then promoted by hand, while the learner is down.
+        """
+
+        def held_by(client):
+            with contextlib.suppress(openai.APIConnectionError):
+                return {model.id for model in client.models.list() if re.fullmatch(r"v\d+", model.id)}
+
+        (store := self.run.with_name("second-store")).symlink_to(self.run / "weights")
+        own = f"serve.port={(port := free_port())}", f"weights.store={store}", f"weights.cache={store}-cache"
+        with started("serve", self.run, *own, output=self.run.with_name("second-gateway.txt")):
+            wait_for(lambda: held_by(client_for(port)))
+            users.others.append(client_for(port))
+            store.unlink()
+            newest = asyncio.run(read_ledger(config)).version.number
+            while not ((canary := asyncio.run(read_ledger(config)).canary) and canary.version > newest):
+                if canary:  # nothing else might end it soon
+                    self.roll_back().wait(300)
+                self.progress(train)
+            wait_for(lambda: f"v{canary.version}" in (held_by(users.client) or ()))
+            users.wait_for_replies(24)
+            assert f"v{canary.version}" not in held_by(users.others[0])
+            self.kill(train, "learner")
+            stream_rl("promote", self.run, "--version", canary.version)
+            store.symlink_to(self.run / "weights")
+            wait_for(lambda: held_by(users.others[0]) == held_by(users.client))
+            users.others.clear()
+
+    def take_back(self, train, users, config):
+        """Both commands are under way while the learner, a gateway and the broker die, in any order."""
+
+        def call(episode, **options):
+            said, headers = [{"role": "user", "content": episode}], {"X-Episode-Id": episode}
+            users.client.chat.completions.create(model="any", messages=said, extra_headers=headers, **options)
+
+        for number in itertools.count():  # a rollback may abandon the version that replied
+            with contextlib.suppress(openai.APIConnectionError, openai.InternalServerError):
+                call(f"{MARKER}-{number}", user="eve")
+                users.client.post(
+                    "/rewards", body=users.feedback("erased", f"{MARKER}-{number}", reward=1.0), cast_to=object
+                )
+                call(f"poisoned-{number}")
+                users.send("retracted", f"poisoned-{number}", reward=-1.0, source="crm")
             self.progress(train)
-        users.wait_for_replies(24)
-        self.kill(train, "learner")
-        stream_rl("promote", self.run, "--version", canary.version)
+            if "retracted" in dict(users.meant.values()) and blame_on("crm", config).first_version:
+                break
+        commands = ["retract", self.run, "--source", "crm"], ["erase", self.run, "--user", "eve", "--retrain", "--wait"]
+        with contextlib.ExitStack() as stack:
+            outputs = [self.run.with_name(f"{command[0]}.txt") for command in commands]
+            asked = [
+                stack.enter_context(started(*one, output=file)) for one, file in zip(commands, outputs, strict=True)
+            ]
+            wait_for(lambda: metrics(self.run, "retraction"))
+            for role in self.rng.sample(["learner", "serve", "broker"], 3):
+                self.kill(train, role)
+                time.sleep(self.rng.uniform(0, 4))
+            assert [one.wait(300) for one in asked] == [0, 0], [file.read_text()[-2000:] for file in outputs]
 
     async def hold_feedback_back(self, train, users, config):
         """One transaction is aborted. The next stays open for two windows and a learner's death, and commits."""
@@ -173,8 +233,15 @@ async def read_ledger(config):
         return await Ledger.read(log, Topics(config.run.name), history=False)
 
 
+def blame_on(source, config):
+    return asyncio.run(retract(config, source, (None, None), dry_run=True))
+
+
 async def check(users, config):
     async with visit_run(config) as log:
+        for topic in [one for one in await log.partition_counts() if one.startswith(config.run.name)]:
+            async for records in read_all(log, topic, skip_deleted=True):
+                assert not any(MARKER.encode() in (one.value or b"") for one in records), f"{topic} has erased text"
         return await users.check(log, Topics(config.run.name))
 
 
@@ -184,9 +251,10 @@ def main(folder, kills, seed, brokers=None):
     chaos, began = Chaos(folder, seed, brokers), time.monotonic()
     with started("train", config, output=chaos.output) as train:
         chaos.strike(train, kills)
-        chaos.promote_a_candidate(train, users, load_config(chaos.run))
+        chaos.disagree_about_a_canary(train, users, load_config(chaos.run))
         chaos.strand_a_spool(train, users)
         asyncio.run(chaos.hold_feedback_back(train, users, load_config(chaos.run)))
+        chaos.take_back(train, users, load_config(chaos.run))
         chaos.progress(train)
         wait_for(lambda: any(row.get("live", {}).get("trained") for row in metrics(chaos.run, "train")))
         family = psutil.Process(train.pid).children(recursive=True)
@@ -199,8 +267,8 @@ def main(folder, kills, seed, brokers=None):
     report = audit(chaos.run)
     assert report["live"]["trained"] and not report["live"]["lost"] + report["live"]["trained_twice"]
     report["feedback_taken"] = taken = asyncio.run(check(users, load_config(chaos.run)))
-    assert set(taken) == {*WAYS, "in a transaction"} - {"never", "astray"}, taken
-    assert report["feedback"]["used"] and not report["feedback"]["lost"]
+    assert set(taken) == {*WAYS, "in a transaction", "retracted"} - {"never", "astray"}, taken
+    assert all(report["feedback"][key] for key in ("used", "retracted", "erased")) and not report["feedback"]["lost"]
     assert [report[key] for key in ("lost", "trained_twice", "sampled_again", "breaches")] == [0, 0, 0, []]
     assert report["version"] == updates and report["max_staleness"] <= 2
     assert report["trained"] + report["no_signal"] + report["failed"] == 3 * (updates - report["rollbacks"])

@@ -11,12 +11,14 @@ A retraction (retraction.py) ends in the same step, with weights that it has tra
 import asyncio
 import functools
 import logging
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from stream_rl.batching.fetch import EncodeCorrection
+from stream_rl.batching.fetch import EncodeCorrection, read_versions
 from stream_rl.batching.retraction.ancestry import Mending
 from stream_rl.batching.retraction.blame import OutOfReachError, read_void
+from stream_rl.batching.retraction.void import Void
 from stream_rl.batching.tasks import TaskSource
 from stream_rl.broker.log import OutageError, RecordsGoneError
 from stream_rl.config.learning import AlgorithmConfig, TrainConfig
@@ -26,7 +28,7 @@ from stream_rl.learner.requests import RequestReader
 from stream_rl.learner.retraction import Retractor
 from stream_rl.learner.retraining import Retrainer
 from stream_rl.stream.leadership import Leadership
-from stream_rl.stream.ledger_events import RolledBack, Verdict, Version
+from stream_rl.stream.ledger_events import RolledBack, RunState, Updated, Verdict, Version
 from stream_rl.stream.requests import Retract, RollBack
 from stream_rl.stream.retraction import is_among, numbers_in, spans_of
 from stream_rl.update.checkpoints import DamagedCheckpointError
@@ -75,7 +77,10 @@ class Recovery:
         try:
             if not has_all_steps:
                 raise RecordsGoneError("The log no longer holds the steps of the groups that are open.")
-            await self._redo(restored)
+            if lacking := await self._redo(restored):
+                logger.warning("Episodes since the last checkpoint have been erased, so the weights get a new number.")
+                await self._publish_next(tasks, lacking, "", is_served=self._ledger.gate is None)
+                return True
         except (RecordsGoneError, DamagedCheckpointError) as error:  # the checkpoint is one that a rollback copied
             if isinstance(error, RecordsGoneError) and not restored and self._ledger.version.files is not None:
                 raise
@@ -145,21 +150,35 @@ class Recovery:
             pass
         return number
 
-    async def _redo(self, restored: int) -> None:
-        """Train again on the batches between the checkpoint and the ledger's version, publishing nothing."""
-        if restored == self._ledger.version.number:
-            return
-        void = await read_void(self._leader.log, self._leader.topics, self._ledger)
-        if (last := self._ledger.last_rollback) is not None and last.version.number > restored:
-            await self._backend.roll_back(last.to, restored := last.version.number)
-            async for redone in self._retrainer.redo(numbers_in(last.retrained), void, as_version=restored):
-                self._reporter.status = f"redoing update {redone.update.version.number} for version {restored}"
-            await self._backend.checkpoint(restored)
-        self._reporter.status = f"redoing update {restored + 1}"
-        async for redone in self._retrainer.redo(range(restored + 1, self._ledger.version.number + 1), void):
+    async def _redo(self, restored: int) -> Mending | None:
+        """Train again on the batches between the checkpoint and the ledger's version, publishing nothing.
+
+        If those lack episodes that have been erased, the result is another version. Return what that is made of.
+        """
+        if restored == (newest := self._ledger.version.number):
+            return None
+        log, topics, last = self._leader.log, self._leader.topics, self._ledger.last_rollback
+        copied = last if last is not None and last.version.number > restored else None
+        mended = numbers_in(copied.retrained) if copied else []
+        later = range((copied.version.number if copied else restored) + 1, newest + 1)
+        void, erased = await read_void(log, topics, self._ledger), await read_void(log, topics, RunState())
+        events = await read_versions(log, topics, [*mended, *later]) if erased != Void() else []
+        if any(erased.touches(event) for event in events if isinstance(event, Updated)):
+            await self._backend.roll_back(checkpoint := copied.to if copied else restored, newest + 1)
+            await self._train_again([*mended, *later], void, as_version=newest + 1)
+            return Mending(checkpoint, [*mended, *later])
+        if copied:
+            await self._backend.roll_back(copied.to, copied.version.number)
+            await self._train_again(mended, void, as_version=copied.version.number)
+            await self._backend.checkpoint(copied.version.number)
+        await self._train_again(later, void)
+        return None
+
+    async def _train_again(self, updates: Sequence[int], void: Void, as_version: int = 0) -> None:
+        async for redone in self._retrainer.redo(updates, void, as_version):
             logger.info("Redoing update %d from the log", number := redone.update.version.number)
-            self._reporter.status = f"redoing update {min(number + 1, self._ledger.version.number)}"
-            if number % self._checkpoint_every == 0:
+            self._reporter.status = f"redoing update {number}"
+            if not as_version and number % self._checkpoint_every == 0:
                 await self._backend.checkpoint(number)
 
     async def _publish_again(self) -> None:

@@ -166,7 +166,7 @@ class Ledger(RunState):
                 kept = event.to if event.is_served or not self.gate else max(event.to, self.gate.promoted.number)
                 if retracting := self.retracting:
                     self.last_retraction = replace(retracting, done=retracting.updates)
-                else:
+                elif not event.retrained:
                     self.traffic.roll_back(kept, event.version.number)
             case Retracting():
                 if not self.retracting:

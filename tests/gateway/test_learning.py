@@ -10,7 +10,8 @@ from stream_rl.broker.kafka import KafkaLog
 from stream_rl.config.deployment import KafkaConfig
 from stream_rl.inspection.dead_letters import read_dead_letters
 from stream_rl.learner.replay import replay
-from tests.gateway.support import LIVE_ONLY, Served, reward, say
+from stream_rl.stream.live_events import LIVE
+from tests.gateway.support import LIVE_ONLY, Served, records_in, reward, say
 from tests.support.cluster import until
 from tests.support.models import save_parrot
 
@@ -113,7 +114,13 @@ async def test_on_kafka_rewards_add_up_replace_come_early_or_late_or_are_dead_le
         await reward(client, late.id, 1.0)
         report = await run.settled()
     examples = [one for update in (await run.ledger()).updates.values() for one in update.examples]
-    taken = {one.id: (len(at.offsets), at.reward, at.feedback) for one in examples for at in one.episodes}
+    episodes = {
+        record.offset: getattr(LIVE.decode(record.value), "episode", "")
+        for record in await records_in(run.log, run.topics.live)
+    }
+    taken = {
+        episodes[at.offsets[0]]: (len(at.offsets), at.reward, at.feedback) for one in examples for at in one.episodes
+    }
     assert taken == {"early": (1, 5.0, [0]), "7": (2, -0.75, [4, 5]), alone.id: (1, 2.0, [6]), late.id: (1, 1.0, [7])}
     assert (report.live.episodes, report.live.trained, report.live.unrated) == (5, 4, 1)
     feedback = report.feedback

@@ -64,7 +64,7 @@ async def test_the_weights_are_those_of_a_run_that_never_got_the_feedback_bit_fo
     run, twin = Served(make_config(*settings)), Served(make_config(*settings, f"run.dir={tmp_path}/twin"))
     batches = []
     async with run.learning(), run.gateway() as client:
-        for is_poisoned in (False, True, True, False):
+        for is_poisoned in (False, False, False, True, False):
             a, b, c, d, *rest = [(await say(client, f"Hello {n}", max_tokens=3)).id for n in range(8)]
             good = [{"target": a, "reward": 1}, {"target": b, "correction": "Hi"}, {"target": c, "better_than": d}]
             good += [] if is_poisoned else [{"target": one, "reward": n % 2} for n, one in enumerate(rest)]
@@ -77,9 +77,9 @@ async def test_the_weights_are_those_of_a_run_that_never_got_the_feedback_bit_fo
             )
             await run.settled()
         answer = await answer_to(run, await retraction_of(run, "crm"))
-        assert (answer.version.number, answer.to, answer.retrained) == (5, 1, [(2, 4)])
+        assert (answer.version.number, answer.to, answer.retrained) == (6, 3, [(4, 5)])
         report = await run.settled()
-    assert (report.feedback.retracted, report.feedback.used) == (6, report.feedback.records - 6)
+    assert (report.feedback.retracted, report.feedback.used) == (3, report.feedback.records - 3)
 
     await twin.ledger()
     async with twin.log.writer() as writer:
@@ -91,7 +91,7 @@ async def test_the_weights_are_those_of_a_run_that_never_got_the_feedback_bit_fo
         for number, good in enumerate(batches, 1):
             await twin.produce(*(json.dumps(one).encode() for one in good))
             await twin.until_version(number)
-    before = (await run.ledger()).updates[4].version.weights
+    before = (await run.ledger()).updates[5].version.weights
     assert answer.version.weights == (await twin.ledger()).version.weights != before
     assert (await replay(run.config, run.log, [], None)).identical
 
@@ -120,6 +120,11 @@ async def test_a_poisoned_model_is_mended_while_it_serves_and_the_right_feedback
         await send(
             client, *({"target": one.id, "reward": word_of(one).count("good"), "source": "crm"} for one in poisoned)
         )
+
+        async def has_taken_them():
+            return not (await run.settled()).feedback.waiting
+
+        await until(has_taken_them)
         report = await run.settled()
     assert report.feedback.retracted == len(poisoned) and report.feedback.used == report.feedback.records - len(
         poisoned

@@ -2,17 +2,19 @@ import argparse
 import logging
 from collections import Counter
 
+from tests.simulation.taking_back import TakingBack
 from tests.simulation.world import simulate
 
 parser = argparse.ArgumentParser()
 parser.add_argument("seeds", type=int)
 parser.add_argument("--first", type=int, default=0)
+parser.add_argument("--taking-back", action="store_true", help="runs with a retraction and an erasure")
 arguments = parser.parse_args()
 logging.basicConfig(level=logging.INFO if arguments.seeds == 1 else logging.ERROR)
 faults, failed = Counter(), []
 for seed in range(arguments.first, arguments.first + arguments.seeds):
     try:
-        faults += simulate(seed).struck
+        faults += simulate(seed, TakingBack if arguments.taking_back else None).struck
     except Exception:
         logging.exception("Seed %d failed.", seed)
         failed.append(seed)

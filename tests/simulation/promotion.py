@@ -12,6 +12,7 @@ from stream_rl.stream.ledger_events import (
     CanaryStarted,
     GateState,
     Refused,
+    Retracting,
     RolledBack,
     RunEnded,
     RunOpened,
@@ -61,13 +62,18 @@ class Promotion:
                 self.check_checkpoints()
                 self.take(event.version, is_served=not self.is_gated)
             case RolledBack():
-                if not event.request:
+                if not (event.request or event.retrained):
                     self.check_rollback(event)
                 self.is_measured &= not event.is_served or (not event.request and event.to == self.promoted)
                 kept = event.to if event.is_served else max(event.to, self.promoted)
-                self.abandoned.update(range(kept + 1, event.version.number))
+                self.abandoned.update(() if event.retrained else range(kept + 1, event.version.number))
                 self.candidate, self.has_failed, self.originals[event.version.number] = None, False, event.to
                 self.take(event.version, is_served=event.is_served)
+            case Retracting() if event.feedback or event.tainted:
+                self.candidate, self.has_failed = None, False
+                if event.served:
+                    self.promoted, self.is_measured = event.served.number, False
+                    self.versions[self.promoted] = event.served
             case CanaryStarted():
                 assert self.candidate is None and self.world.config.serve.promote == "checked", "a canary out of turn"
                 self.candidate, self.trials[event.version] = event.version, (event.share, self.promoted)

@@ -74,7 +74,7 @@ def test_a_learner_that_cannot_go_back_to_the_promoted_version_gets_ever_longer_
 def test_weights_that_are_lost_during_a_validation_are_published_again(monkeypatch):
     async def lose_them(self, version, *rest, admit=TaskSource.admit_validation):
         if version == UPDATES:
-            self._log.world.disk.lose(self._log.world.disk.files)
+            self._log.plain.world.disk.lose(self._log.plain.world.disk.files)
             lost.append(version)
         await admit(self, version, *rest)
 

@@ -47,7 +47,7 @@ class Gateway:
         finally:
             self.service.gateways.remove(self)
 
-    async def answer(self, call, messages, choices):
+    async def answer(self, call, messages, choices, user=""):
         """Each choice joins the call's answers before it is logged, since it may get there although this fails."""
         if call.episode not in self.memories:
             dialogue = TokenDialogue(TokenPolicy(self.samplers[0], doubles.Chat(), Limits(100, 100)), Sampling(), [0])
@@ -68,7 +68,9 @@ class Gateway:
                     call, choice, turn.text, prompt.tokens.tobytes(), step.reply, step.version, now(), trial
                 )
                 call.answers.append(answer)
-                reply = Replied(call.episode, call.id, "", 0, step, now() - began, Sampling(), choice, trial=trial)
+                reply = Replied(
+                    call.episode, call.id, "", 0, step, now() - began, Sampling(), choice, user=user, trial=trial
+                )
                 answer.is_promised = await replies.write(reply, prompt)
         finally:
             lease.release()

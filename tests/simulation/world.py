@@ -10,6 +10,7 @@ from unittest import mock
 
 import msgspec
 
+from stream_rl.broker.archived import ArchivedLog
 from stream_rl.broker.log import FencedError, Message
 from stream_rl.config import Config
 from stream_rl.data.sources import RunData, TrainingTasks
@@ -51,7 +52,7 @@ DEADLINE = 300
 UPDATES = 7
 
 
-def simulate(seed):
+def simulate(seed, kind=None):
     """Raise if a promise broke. Return the world as the run left it, with the faults that `struck` and its `log`."""
     random.seed(seed)  # the waits between retries are random
     with (
@@ -61,7 +62,7 @@ def simulate(seed):
         mock.patch("stream_rl.worker.attempt.retell", doubles.retell),
         quick_canaries(),
     ):
-        runner.run((world := World(seed, Path(folder))).run())
+        runner.run((world := (kind or World)(seed, Path(folder))).run())
     return world
 
 
@@ -196,7 +197,7 @@ class World:
             self.index = self.index.with_name(f"{self.index.name}-again")
         parts = doubles.Backend(self.disk, log), self.data, doubles.Reporter(self.disk), doubles.encode_correction
         try:
-            await Learner(self.config, log, "run", *parts, self.index).run(self.rng.choice([0, 2]))
+            await Learner(self.config, ArchivedLog(log), "run", *parts, self.index).run(self.rng.choice([0, 2]))
         except StreamRLError as error:
             if "in the first batch" in str(error):
                 self.start("learner")

@@ -11,6 +11,7 @@ from collections import Counter
 import openai
 
 from stream_rl.broker.log import read_all
+from stream_rl.stream.erasures import Erasures
 from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.live_events import LIVE, Replied
 from tests.support.commands import wait_for
@@ -19,14 +20,16 @@ WINDOW = 8
 WAYS = ["once", "early", "twice", "late", "never", "astray", "correction", "preference"]
 
 
+def client_for(port):
+    return openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0, timeout=30)
+
+
 class Users(threading.Thread):
     def __init__(self, port, seed):
         super().__init__(daemon=True)
-        url = f"http://127.0.0.1:{port}/v1"
-        self.client, self.rng = (
-            openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=30),
-            random.Random(seed),
-        )
+        self.client, self.rng = client_for(port), random.Random(seed)
+        self.others = []
+        """Further gateways. Any call may go to one of them."""
         self.leave, self.past, self.numbers = threading.Event(), [], itertools.count()
         self.logged, self.accepted, self.aborted = set(), set(), set()
         """The replies that were promised, as id and choice, and the numbers of feedback."""
@@ -47,7 +50,7 @@ class Users(threading.Thread):
             self.send(way, episode, reward=value)
         for choices in (1, 2 if way == "preference" else 1):
             messages.append({"role": "user", "content": "Go on."})
-            response = self.client.chat.completions.with_raw_response.create(
+            response = self.rng.choice([self.client, *self.others]).chat.completions.with_raw_response.create(
                 model="any", messages=messages, n=choices, extra_headers={"X-Episode-Id": episode}
             )
             messages.append((reply := response.parse()).choices[0].message)
@@ -98,8 +101,11 @@ class Users(threading.Thread):
         sides = {one.step.version == one.trial for one in events if isinstance(one, Replied) and one.trial is not None}
         assert sides == {True, False}, "no canary gave its users both versions"
         assert ledger.canary is None, "the run ended with a canary"
+        erased = (await Erasures.read(log, topics)).replies
         for example in (one for update in ledger.updates.values() for one in update.examples):
             for pointer in example.episodes + example.left_out if example.source == "traffic" else ():
+                if pointer.offsets[0] in erased:
+                    continue
                 own = [sent[offset] for offset in pointer.feedback]
                 ratings = [one["reward"] for one in own if "reward" in one]
                 assert all(self.meant[one["number"]][1] == live[pointer.offsets[0]].episode for one in own), (

@@ -20,5 +20,5 @@ def test_pinned_ones_stay_and_none_is_kept_from_before_the_log():
 
 
 def test_a_promoted_one_stays_where_either_could_go():
-    assert thinned([40, 41, 90, 100], (), {40}) == [40, 90, 100]
-    assert thinned([40, 41, 90, 100], (), {41}) == [41, 90, 100]
+    for promoted in (70, 75):
+        assert thinned([50, 70, 75, 85, 99, 100], (), {promoted}) == [50, promoted, 85, 99, 100]

@@ -2,7 +2,7 @@
 
 The run trains on tasks and on the traffic of its gateway, whose ratings are early, late, repeated or for nothing, and
 whose users also correct and compare replies. Another producer holds a transaction open on `rewards` for a while.
-Versions pass the gate and then a canary. A second gateway disagrees about one of those, and the learner dies between the
+Versions pass the gate and then a canary. A second gateway disagrees about one canary, and the learner dies between the
 gate's verdict and the next. A source is retracted and a user erased while the learner, a gateway and the broker die.
 
 make chaos ARGS="--kills 300 --seed 0"     on three real brokers

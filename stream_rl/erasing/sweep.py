@@ -20,14 +20,15 @@ from collections.abc import Awaitable, Callable, Collection, Iterable
 from stream_rl.broker.archive import archive_of, entries_in, tombstone
 from stream_rl.broker.archived import ArchivedLog
 from stream_rl.broker.log import Log, Message, Record, Writer, next_records
-from stream_rl.broker.moving import copy_to_archive, pieces
+from stream_rl.broker.moving import PATIENCE, copy_to_archive, pieces
 from stream_rl.erasing.findings import Findings
-from stream_rl.stream.erasures import ERASURES, Erased, Erasing, ErasureDone, ErasureEvent, Erasures
+from stream_rl.stream.erasures import ERASURES, Erased, Erasing, Erasure, ErasureDone, ErasureEvent, Erasures
 from stream_rl.stream.requests import CONTROL, Retract
 from stream_rl.stream.topics import Topics
 
 Forget = Callable[[Erasures], Awaitable[None]]
 _POLL, _QUIET_POLLS = 0.5, 10
+_LONGEST_COMPACTION = 1800.0
 _TOMBSTONES_AT_ONCE = 10_000
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class Sweep:
         self._has_left_bytes = False
 
     async def run(self, forget: Forget) -> None:
+        """Raise TimeoutError after a long wait, which a new writer may end."""
         topics = self._topics
         await self._log_events([Erasing("searching the log")])
         await self._close(topics.live, topics.rewards)
@@ -61,15 +63,8 @@ class Sweep:
         await forget(self._erasures)
         await self._close(topics.dead_letters)
         await self._sift(topics.dead_letters)
-        for erasure in self._erasures.open:
-            if erasure.request.retrain and erasure.done is None:
-                retract = CONTROL.encode(Retract(id=erasure.request.id, erasure=True))
-                await self._writer.write([Message(topics.control, retract, partition=0)])
         await self._remove()
-        ids = [erasure.request.id for erasure in self._erasures.open]
-        again = [Erased(ids[0])] if self._has_left_bytes else []
-        await self._log_events([*(ErasureDone(id, self._unrolled) for id in ids), *again])
-        logger.info("Erased what %d requests cover", len(ids))
+        await self._finish(self._erasures.open)
 
     async def _close(self, *topics: str) -> None:
         self._closed_until |= {topic: await self._end_of(topic) for topic in topics}
@@ -77,7 +72,8 @@ class Sweep:
             self._unrolled += await self._log.roll(written, self._writer)
         for topic in topics:
             self._ends[topic] = await self._end_of(topic)
-            await self._wait(f"waiting for another producer to end its transaction on {topic}", self._is_stable, topic)
+            async with asyncio.timeout(PATIENCE):
+                await self._wait(f"another producer to end its transaction on {topic}", self._is_stable, topic)
 
     async def _sift(self, topic: str) -> None:
         """A copy that a crashed sweep left in an aborted transaction must go too, so those are read as well."""
@@ -110,7 +106,20 @@ class Sweep:
         if archives := [archive_of(topic) for topic in self._ends if archive_of(topic) in existing]:
             await self._log.roll(archives, self._writer)
         for topic in self._ends:
-            await self._wait(f"waiting for Kafka to compact {archive_of(topic)}", self._is_removed, topic)
+            async with asyncio.timeout(_LONGEST_COMPACTION):
+                await self._wait(f"Kafka to compact {archive_of(topic)}", self._is_removed, topic)
+
+    async def _finish(self, erasures: list[Erasure]) -> None:
+        """A retraction is asked for only now, since it makes a learner begin afresh, which would end this sweep."""
+        ids = [erasure.request.id for erasure in erasures]
+        again = [Erased(ids[0])] if self._has_left_bytes else []
+        retractions = [
+            Message(self._topics.control, CONTROL.encode(Retract(one.request.id, erasure=True)), partition=0)
+            for one in erasures
+            if one.request.retrain and one.done is None
+        ]
+        await self._log_events([*(ErasureDone(id, self._unrolled) for id in ids), *again], retractions)
+        logger.info("Erased what %d requests cover", len(ids))
 
     async def _is_stable(self, topic: str) -> bool:
         return await self._log.stable_end(topic) >= self._ends[topic]
@@ -119,12 +128,12 @@ class Sweep:
         is_trimmed = (await self._log.held_offsets(topic))[0].start >= self._ends[topic]
         return is_trimmed and not await _holds_any(self._log, archive_of(topic), self._archived[topic])
 
-    async def _wait(self, activity: str, is_over: Callable[[str], Awaitable[bool]], topic: str) -> None:
+    async def _wait(self, awaited: str, is_over: Callable[[str], Awaitable[bool]], topic: str) -> None:
         polls = 0
         while not await is_over(topic):
             if (polls := polls + 1) == _QUIET_POLLS:
-                logger.warning("The eraser is %s.", activity)
-                await self._log_events([Erasing(activity)])
+                logger.warning("The eraser is waiting for %s.", awaited)
+                await self._log_events([Erasing(f"waiting for {awaited}")])
             await asyncio.sleep(_POLL if polls < _QUIET_POLLS else 2 * _POLL)
 
     async def _kept_of(self, topic: str, records: list[Record]) -> list[Record]:
@@ -135,9 +144,9 @@ class Sweep:
     async def _log_findings(self) -> None:
         await self._log_events(self._findings.take_unlogged())
 
-    async def _log_events(self, events: Iterable[ErasureEvent]) -> None:
+    async def _log_events(self, events: Iterable[ErasureEvent], along: Iterable[Message] = ()) -> None:
         if messages := [Message(self._topics.erasures, ERASURES.encode(event), partition=0) for event in events]:
-            await self._writer.write(messages)
+            await self._writer.write([*messages, *along])
 
     async def _end_of(self, topic: str) -> int:
         return (await self._log.held_offsets(topic))[0].stop

@@ -17,6 +17,8 @@ Objective = Literal["reinforce", "imitate"]
 """How an episode is trained: by its advantage, or by cross-entropy on what it said."""
 MAX_TRIES = 3
 """How often an episode that fails is tried, and how many workers may die on one group."""
+AS_ITS_PARENT = "="
+"""In the place of a step's grammar, if that is the one of the step that it goes on from."""
 _ROUNDING = 1e-9
 """Step rewards such as 0.7, 0.2 and 0.1 add up to just under 1."""
 logger = logging.getLogger(__name__)
@@ -105,6 +107,8 @@ class TokenStep(msgspec.Struct, frozen=True, gc=False):
     """How many of the reply's tool calls failed."""
     parent: int | None = None
     """The index of the earlier step that it goes on from. Without it, that is the step before."""
+    grammar: str | msgspec.UnsetType = msgspec.UNSET
+    """The one that the reply was drawn under, if any. Read it with `grammars_of`."""
 
     def __post_init__(self) -> None:
         if len(self.reply) != len(self.logprobs) or len(self.reply) % 4 or len(self.context) % 4:
@@ -141,6 +145,19 @@ class Episode(msgspec.Struct, frozen=True):
 def parents_of(steps: Sequence[TokenStep]) -> list[int]:
     """The steps form a tree, in which the first step's parent is -1."""
     return [index - 1 if step.parent is None else step.parent for index, step in enumerate(steps)]
+
+
+def grammars_of(steps: Sequence[TokenStep]) -> list[str]:
+    """Each step's grammar, which is empty for a reply that was drawn freely."""
+    found: dict[int, str] = {}
+    for index, (step, parent) in enumerate(zip(steps, parents_of(steps), strict=True)):
+        own = "" if step.grammar is msgspec.UNSET else step.grammar
+        found[index] = found.get(parent, own) if own == AS_ITS_PARENT else own
+    return list(found.values())
+
+
+def with_grammar(step: TokenStep, grammar: str) -> TokenStep:
+    return msgspec.structs.replace(step, grammar=grammar or msgspec.UNSET)
 
 
 def tokens_of(steps: Sequence[TokenStep]) -> Iterator[NDArray[np.uint32]]:

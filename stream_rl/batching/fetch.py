@@ -10,7 +10,18 @@ from msgspec.structs import replace
 from stream_rl.batching.assembler import AssembledGroup, Assembler
 from stream_rl.broker.log import Log, Record, RecordsGoneError, next_records
 from stream_rl.data.messages import Message
-from stream_rl.episodes import LOGPROB, TOKEN, Ending, EndReason, TokenStep, is_correct, pack, tokens_of
+from stream_rl.episodes import (
+    LOGPROB,
+    TOKEN,
+    Ending,
+    EndReason,
+    TokenStep,
+    grammars_of,
+    is_correct,
+    pack,
+    tokens_of,
+    with_grammar,
+)
 from stream_rl.runtime.errors import InputError
 from stream_rl.stream.events import READY, STEPS, read_events
 from stream_rl.stream.examples import Example, LivePointer, LoggedEpisode, Outcome
@@ -117,6 +128,7 @@ def corrected_example(
         example.set_aside(served, f"its correction cannot be written as a reply: {error}")
         return example, True
     step = TokenStep(0, pack(prompt, TOKEN), pack(reply, TOKEN), pack([0.0] * len(reply), LOGPROB), last.step.version)
+    step = with_grammar(step, grammars_of(served.steps)[-1])
     example.ended = example.episodes = [replace(served, steps=[step], replies=[last])]
     return example, differs
 

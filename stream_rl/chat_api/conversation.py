@@ -13,12 +13,14 @@ from contextlib import AbstractContextManager
 
 from stream_rl.chat_api.answer import Answer
 from stream_rl.chat_api.calls import ApiError, Call, TooLargeError, TooLongError, decoded
+from stream_rl.chat_api.constraint import Constraint
 from stream_rl.chat_api.history import History
 from stream_rl.chat_api.limits import rough_tokens, rough_tokens_in_call
 from stream_rl.chat_api.settings import CallSettings
 from stream_rl.episodes import EndReason
 from stream_rl.rollout.chat_format import Message
 from stream_rl.rollout.dialogue import TokenDialogue, Turn
+from stream_rl.rollout.template_options import OptionError
 from stream_rl.rollout.transcript import Prompt
 from stream_rl.runtime.errors import InputError, TaskError, describe
 
@@ -57,8 +59,9 @@ class Conversation:
         if self._dialogue.samples_as_asked:
             call = dataclasses.replace(call, sampling=decoded(body, CallSettings).sampling(self._dialogue.sampling))
         self._require_room(call)
+        constraint = Constraint(call, self._dialogue.policy)
         messages, digest = self._history.restore(call.messages)
-        answer = Answer(call, self._dialogue, self._prompt(call, messages))
+        answer = Answer(call, self._dialogue, self._prompt(call, messages, constraint), constraint)
 
         async def on_turn(choice: int, turn: Turn) -> None:
             assert turn.message is not None
@@ -71,8 +74,14 @@ class Conversation:
         self._steps += call.choices
         self._running.add(answer)
         answer.start(self._guarded, on_turn)
-        answer.task.add_done_callback(lambda _: self._running.discard(answer))
+        answer.task.add_done_callback(lambda _: self._ended(answer, call.choices))
         return answer
+
+    def _ended(self, answer: Answer, choices: int) -> None:
+        self._running.discard(answer)
+        if answer.was_refused:
+            self._steps -= choices
+            self.refusal = str(answer.task.exception())
 
     def note_refusal(self, error: ApiError) -> None:
         self.refusal = str(error)
@@ -103,10 +112,16 @@ class Conversation:
         if (tokens := rough_tokens_in_call(self._dialogue.policy.chat, call, most)) > most:
             raise self._too_long(tokens, most)
 
-    def _prompt(self, call: Call, messages: list[Message]) -> Prompt:
+    def _prompt(self, call: Call, messages: list[Message], constraint: Constraint) -> Prompt:
         policy, transcript, most = self._dialogue.policy, self._dialogue.transcript, self._longest_prompt
+        for index, message in enumerate(call.messages):
+            if message.get("name") and message["role"] != "tool" and not policy.chat.shows_name_of(message["role"]):
+                raise _unread(OptionError(f"messages[{index}].name"))
         try:
-            text = policy.chat.render(messages, call.tools)
+            messages, options = constraint.shown_in(messages), policy.chat.options_for(call.template_options)
+            text = policy.chat.render(messages, call.tools, options=options)
+        except OptionError as error:
+            raise _unread(error) from None
         except InputError as error:
             raise ApiError(400, str(error), param="messages") from None
         opening = call.prefill
@@ -115,7 +130,9 @@ class Conversation:
         if (tokens := rough_tokens(policy.chat, text + opening, most)) > most:
             raise self._too_long(tokens, most)
         prompt = transcript.prompt(messages, call.tools, text, opening)
-        self.size += _size_of([vars(call), text, text]) + _BYTES_PER_MESSAGE * len(messages) + 2 * prompt.tokens.nbytes
+        prompt = prompt._replace(options=options, grammar=constraint.grammar_after(text))
+        self.size += _size_of([vars(call), text, text, prompt.grammar])
+        self.size += _BYTES_PER_MESSAGE * len(messages) + 2 * prompt.tokens.nbytes
         with contextlib.suppress(TaskError):
             if (room := self._dialogue.room_after(prompt)) > 0:
                 return prompt
@@ -135,6 +152,10 @@ class Conversation:
             if not self.failure.done():
                 self.failure.set_result(error)
             raise ApiError(500, f"The model gave no reply: {describe(error)}.") from error
+
+
+def _unread(error: OptionError) -> ApiError:
+    return ApiError(400, f"{error}.", param=error.name, code="unsupported_parameter")
 
 
 def _size_of(value: object) -> int:

@@ -60,6 +60,7 @@ def _as_given(sent: Message, replies: list[Message]) -> Message:
 
     reply = max(reversed(replies), key=likeness)
     calls = [call | {"id": id} for call, id in zip(reply.get("tool_calls", ()), _ids(sent), strict=True)]
+    reply = {**reply, "name": sent["name"]} if "name" in sent else reply
     return {**reply, "tool_calls": calls} if calls else reply
 
 

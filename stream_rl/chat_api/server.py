@@ -102,6 +102,7 @@ async def _stream(request: web.Request, dialect: Dialect, call: Call, answer: An
         if data := b"".join(chunks):
             await response.write(data)
 
+    await answer.accepted()
     events = dialect.events(call, answer.receipt)
     response = web.StreamResponse(
         headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache", **answer.headers}

@@ -11,6 +11,7 @@ import uuid
 
 from msgspec.structs import replace
 
+from stream_rl.episodes import with_grammar
 from stream_rl.gateway.recorder import PATIENCE, Recorder
 from stream_rl.gateway.spool import room_for
 from stream_rl.rollout.transcript import Prompt
@@ -20,9 +21,9 @@ _BESIDE_THE_TOKENS = 2 * 4 * LONGEST_ID + 512
 """The episode's id and the user in UTF-8, and the other fields."""
 
 
-def room_for_a_reply(prompt_tokens: int, most_sampled: int) -> int:
+def room_for_a_reply(prompt_tokens: int, most_sampled: int, grammar: str = "") -> int:
     """The most that it can take of the spool. A sampled token has a log-probability too."""
-    return room_for(4 * prompt_tokens + 8 * most_sampled + _BESIDE_THE_TOKENS)
+    return room_for(4 * prompt_tokens + 8 * most_sampled + len(grammar.encode()) + _BESIDE_THE_TOKENS)
 
 
 class ReplyLog:
@@ -43,7 +44,7 @@ class ReplyLog:
         index, step, ended = self.steps, reply.step, now()
         self.steps += 1
         if ended - self._ends.get(index - 1 if step.parent is None else step.parent, -math.inf) >= self._window / 2:
-            step = replace(step, keep=0, context=prompt.tokens.tobytes(), parent=None)
+            step = with_grammar(replace(step, keep=0, context=prompt.tokens.tobytes(), parent=None), prompt.grammar)
         reply = replace(reply, chain=self._chain, index=index, step=step, opening=prompt.opening_length)
         is_logged = await self._recorder.write(
             self._recorder.topics.live, [LIVE.encode(reply)], is_reserved=is_reserved

@@ -122,7 +122,8 @@ class Traffic:
 
     def _reserve(self, call: Call, answer: Answer) -> int:
         most = self._policy.limits.max_response_length
-        room = call.choices * room_for_a_reply(answer.receipt.prompt_tokens, min(most, call.max_tokens or most))
+        sampled = min(most, call.max_tokens or most)
+        room = call.choices * room_for_a_reply(answer.receipt.prompt_tokens, sampled, answer.prompt.grammar)
         return room if self._recorder.reserve(room) else 0
 
     def _logged(self, episode: str, size: int) -> Memory:
@@ -165,7 +166,7 @@ class Traffic:
         self._recorder.release(arrival.room)
         self._memories.recount(arrival.episode, memory)
         self._count(-call.choices)
-        if not answer.task.cancelled() and (error := answer.task.exception()) is not None:
+        if not answer.task.cancelled() and (error := answer.task.exception()) and not answer.was_refused:
             self._model.suspect(error)
 
     def _count(self, replies: int) -> None:

@@ -3,7 +3,11 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from stream_rl.episodes import Sampling
+from stream_rl.model.grammars import Grammar
 from stream_rl.runtime.errors import StreamRLError
+
+Alternatives = list[tuple[int, float]]
+"""The likeliest tokens at one place, likeliest first, with their log-probabilities. None is outside the mask."""
 
 
 class SamplerError(StreamRLError):
@@ -12,6 +16,12 @@ class SamplerError(StreamRLError):
 
 class LoadRefusedError(SamplerError):
     """The sampler is up and did not take the weights, so waiting is unlikely to help."""
+
+
+class HeldTo(NamedTuple):
+    grammar: Grammar
+    end_ids: frozenset[int]
+    """Only these end the reply. Any other of the model's end tokens is text to the grammar."""
 
 
 class Request(NamedTuple):
@@ -23,6 +33,9 @@ class Request(NamedTuple):
     """Requests with a lower number are served first."""
     watch: Callable[[int], bool] | None = None
     """It is given each token but the end token as soon as that is drawn, and returns True to end the reply there."""
+    held_to: HeldTo | None = None
+    alternatives: int = 0
+    """How many to give for each token."""
 
 
 class Reply(NamedTuple):
@@ -32,6 +45,8 @@ class Reply(NamedTuple):
     version: int
     stopped: bool
     """False if it was cut off, at `max_tokens` or by `watch`."""
+    alternatives: Sequence[Alternatives] = ()
+    """For each token, if the request asks for any."""
 
 
 Generate = Callable[[Request], Awaitable[Reply]]

@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 from stream_rl.config import Config
 from stream_rl.config.run_folder import RunFolder
 from stream_rl.data.messages import Message
-from stream_rl.episodes import TOKEN, TokenStep, common_prefix, pack, tokens_of
+from stream_rl.episodes import TOKEN, TokenStep, common_prefix, grammars_of, pack, tokens_of, with_grammar
 from stream_rl.model.adapters import is_adapter
 from stream_rl.model.hub import fetch_model
 from stream_rl.runtime.errors import InputError, describe
@@ -146,9 +146,11 @@ class TurnReader:
 def _only(steps: Sequence[TokenStep], kept: set[int]) -> list[TokenStep]:
     """Each of the kept steps has the same prompt as before, and goes on from the kept one before it."""
     found, before = list[TokenStep](), np.zeros(0, TOKEN)
+    grammars = grammars_of(steps)
     for index, (step, tokens) in enumerate(zip(steps, tokens_of(steps), strict=True)):
         if index in kept:
             keep = common_prefix(before, prompt := tokens[: len(tokens) - step.sampled])
-            found.append(replace(step, keep=keep, context=prompt[keep:].tobytes(), parent=None))
+            step = replace(step, keep=keep, context=prompt[keep:].tobytes(), parent=None)
+            found.append(with_grammar(step, grammars[index]))
             before = tokens
     return found

@@ -23,6 +23,7 @@ from stream_rl.runtime.retrying import Reminder, retry
 from stream_rl.stream.examples import Example
 from stream_rl.stream.ledger_events import Probe, Updated, Version
 from stream_rl.update.checkpoints import Checkpoints, Collect
+from stream_rl.update.constraints import screen_grammars
 from stream_rl.update.export import write_model
 from stream_rl.update.hyperparameters import Hyperparameters
 from stream_rl.update.ranks import Ranks
@@ -126,6 +127,7 @@ class Backend:
         screen(examples, model.vocabulary, allowed, "the config allows")
         if limit := self._memory.limit_for(_longest_in(examples)):
             screen(examples, model.vocabulary, limit, "the learner died twice on such a length, so it takes at most")
+        screen_grammars(examples, self._updater.grammars)
 
     async def update(
         self, examples: Sequence[Example], hyper: Hyperparameters, number: int, first: Updated | None = None

@@ -11,6 +11,8 @@ from typing import Any
 from jinja2 import TemplateError
 from tokenizers.decoders import DecodeStream
 
+from stream_rl.model.grammars import Grammars
+from stream_rl.rollout.template_options import for_template, options_read_by
 from stream_rl.runtime.errors import InputError
 from stream_rl.tools.formats.base import Schemas
 from stream_rl.tools.formats.conversations import as_user_text, new_mark, render_whole
@@ -72,6 +74,8 @@ class ChatFormat:
         if not getattr(tokenizer, "chat_template", None):
             raise InputError(f"The tokenizer of {tokenizer.name_or_path} has no chat template. Use a chat model.")
         self._tokenizer = tokenizer
+        self.end_token: int | None = tokenizer.eos_token_id
+        self.grammars = Grammars(lambda: tokenizer)
         # Some templates print today's date. If it changed at midnight, no conversation would continue its own tokens.
         self._options: dict[str, Any] = {"strftime_now": (lambda _: date) if date else datetime.now().strftime}
         if disable_thinking:
@@ -113,9 +117,33 @@ class ChatFormat:
         """The most characters in one token, or a little more. A text has at least its length over this in tokens."""
         return max(map(len, self._tokenizer.get_vocab()))
 
-    def render(self, messages: Sequence[Message], tools: Schemas = (), *, open_a_reply: bool = True) -> str:
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        """Those that no text in a grammar matches, by llguidance's rule."""
+        added = self._tokenizer.added_tokens_decoder.items()
+        return {one.content: id for id, one in added if one.special or one.content[0] + one.content[-1] == "<>"}
+
+    @cached_property
+    def may_reason(self) -> bool:
+        return self._reasons_in_a_channel or any(tag in self.identity for tag in self.reasoning_tags)
+
+    def options_for(self, asked: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's options as `render` takes them. Raise OptionError for one that would be ignored."""
+        return for_template(asked, self._options_read, reasons=self._always_reasons) if asked else {}
+
+    def shows_name_of(self, role: str) -> bool:
+        return ("system" if role == "developer" else role) in self._roles_with_names
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Schemas = (),
+        *,
+        open_a_reply: bool = True,
+        options: Mapping[str, Any] | None = None,
+    ) -> str:
         """The text that the model continues. Raise InputError if the template refuses the conversation."""
-        apply = partial(self._apply, open_a_reply=open_a_reply)
+        apply = partial(self._apply, open_a_reply=open_a_reply, options=_escaped(options, self._control))
         escaped = [self._escaped_message(message) for message in messages]
         if tools or any("tool_calls" in message or "reasoning_content" in message for message in messages):
             text = self._render_whole(apply, escaped, _escaped(tools, self._control))
@@ -163,6 +191,25 @@ class ChatFormat:
     def _traits(self) -> TemplateTraits:
         return traits_of(self._apply, str(self._tokenizer.chat_template))
 
+    @cached_property
+    def _options_read(self) -> frozenset[str]:
+        return options_read_by(self._tokenizer)
+
+    @property
+    def _reasons_in_a_channel(self) -> bool:
+        return self.replies.syntax.reasoning != self.reasoning_tags
+
+    @cached_property
+    def _always_reasons(self) -> bool:
+        prompt = self._apply([{"role": "user", "content": "x"}])
+        return self._reasons_in_a_channel or self.reasoning_tags.are_opened_by(prompt)
+
+    @cached_property
+    def _roles_with_names(self) -> set[str]:
+        roles = ("system", "user", "assistant", "user")[not self._has_system_role :]
+        text = self._apply([{"role": role, "content": "x", "name": f"probe-{role}"} for role in roles])
+        return {role for role in roles if f"probe-{role}" in text}
+
     def _render_plain(self, apply: Render, messages: Sequence[Message]) -> str:
         """Messages of text alone reach the template as they are, unless it would lose or refuse one of them."""
         adapted = with_roles(messages, system=self._has_system_role, tool=self._has_tool_role)
@@ -196,10 +243,18 @@ class ChatFormat:
             return {**message, "tool_calls": _escaped(message["tool_calls"], self._control)}
         return message
 
-    def _apply(self, messages: Sequence[Message], tools: Schemas = (), *, open_a_reply: bool = True) -> str:
+    def _apply(
+        self,
+        messages: Sequence[Message],
+        tools: Schemas = (),
+        *,
+        open_a_reply: bool = True,
+        options: Mapping[str, Any] | None = None,
+    ) -> str:
+        given = {**self._options, **(options or {})}
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, tools=list(tools) or None, tokenize=False, add_generation_prompt=open_a_reply, **self._options
+                messages, tools=list(tools) or None, tokenize=False, add_generation_prompt=open_a_reply, **given
             )
         except (TemplateError, TypeError, ValueError) as error:  # the last two, when a value is not what it expects
             raise InputError(f"The model's chat template refuses this conversation: {error}") from error

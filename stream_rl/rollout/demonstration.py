@@ -89,7 +89,11 @@ def correction_tokens(
 
     def meaning(text: str, after: str) -> object:
         parts = chat.replies.parse(text, after, tools)
-        return parts.content.split(), [(call.name, call.arguments) for call in parts.calls]
+        calls = [(call.name, call.arguments) for call in parts.calls]
+        try:
+            return msgspec.json.encode(msgspec.json.decode(parts.content), order="sorted"), calls
+        except (msgspec.DecodeError, RecursionError, UnicodeError):  # it is no JSON
+            return parts.content.split(), calls
 
     is_whole = bool(chat.control_tokens_in(chat.decode(said[-1:])))
     was = meaning(chat.decode(said[:-1] if is_whole else said), served)

@@ -2,8 +2,9 @@
 
 import asyncio
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,7 +12,8 @@ import numpy as np
 from stream_rl.config import Config
 from stream_rl.config.schema import RolloutConfig
 from stream_rl.episodes import LOGPROB, TOKEN, Sampling, TokenStep
-from stream_rl.inference.base import Generate, Reply, Request, Sampler
+from stream_rl.inference.base import Alternatives, Generate, HeldTo, Reply, Request, Sampler
+from stream_rl.model.grammars import Grammar
 from stream_rl.model.hub import fetch_model
 from stream_rl.rollout.chat_format import ChatFormat, Message
 from stream_rl.rollout.transcript import Prompt, Transcript
@@ -35,6 +37,7 @@ class Turn(NamedTuple):
     """Whether it was cut off by a limit on this one reply, so that the episode may go on."""
     stop_string: str | None = None
     """The stop string that ended it, if one did."""
+    alternatives: Sequence[Alternatives] = ()
 
 
 class Dialogue(Protocol):
@@ -78,6 +81,11 @@ class Wishes(NamedTuple):
     seed: Sequence[int] | None = None
     generate: Generate | None = None
     """It stands in for the policy's sampler."""
+    grammar: Grammar | None = None
+    """The prompt's, compiled."""
+    alternatives: int = 0
+    allows_calls: Callable[[Message], Awaitable[bool]] | None = None
+    """If it refuses a message's calls, they are left as text."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +95,12 @@ class TokenPolicy:
     sampler: Sampler
     chat: ChatFormat
     limits: Limits
+    end_ids: frozenset[int] = frozenset()
+
+    @cached_property
+    def special_ends(self) -> frozenset[int]:
+        """The tokens with which a grammar ends a reply."""
+        return frozenset(id for id in self.chat.special_tokens.values() if id in (*self.end_ids, self.chat.end_token))
 
     @classmethod
     def from_config(cls, config: Config, tokenizer: Any = None) -> "TokenPolicy":
@@ -96,13 +110,13 @@ class TokenPolicy:
     def for_versions(cls, config: Config, count: int, tokenizer: Any = None) -> list["TokenPolicy"]:
         """Policies whose samplers each hold a version of their own."""
         from stream_rl.inference.samplers import new_samplers  # these two load torch
-        from stream_rl.model.loading import load_tokenizer
+        from stream_rl.model.loading import end_token_ids, load_tokenizer
 
         folder = fetch_model(config.model.name)
         tokenizer = load_tokenizer(folder) if tokenizer is None else tokenizer
         chat = ChatFormat(tokenizer, disable_thinking=config.rollout.disable_thinking)
-        limits = Limits.from_config(config.rollout)
-        return [cls(sampler, chat, limits) for sampler in new_samplers(config, folder, tokenizer, count)]
+        limits, end_ids = Limits.from_config(config.rollout), end_token_ids(folder, tokenizer)
+        return [cls(sampler, chat, limits, end_ids) for sampler in new_samplers(config, folder, tokenizer, count)]
 
 
 class TokenDialogue:
@@ -167,6 +181,8 @@ class TokenDialogue:
                 sampling=wishes.sampling or self.sampling,
                 seed=wishes.seed or (*self._request.seed, number),
                 watch=watch,
+                held_to=wishes.grammar and HeldTo(wishes.grammar, self.policy.special_ends),
+                alternatives=wishes.alternatives,
             )
             began = asyncio.get_running_loop().time()
             reply = await (wishes.generate or self.policy.sampler.generate)(request)
@@ -177,6 +193,9 @@ class TokenDialogue:
         text = text.removesuffix(stop) if stop is not None and stop in wishes.stop_before else text
         parts = chat.replies.parse(prompt.opening + text, prompt.text, prompt.tools if wishes.take_apart else ())
         message = message_of(parts, (self._request.seed, number)) if wishes.take_apart else None
+        if message and parts.calls and wishes.allows_calls and not await wishes.allows_calls(message):
+            parts = chat.replies.parse(prompt.opening + text, prompt.text, ())
+            message = message_of(parts, None)
         self._budget -= self.transcript.growth(prompt) + len(reply.tokens)
         step = self.transcript.record(prompt, reply, whole, message if stop is None else None)
         stopped = reply.stopped or stop is not None
@@ -184,7 +203,8 @@ class TokenDialogue:
         self.splits[parts.content.strip()] = split = Split(parts.reasoning, parts.content)
         if not parts.calls:  # they are missing from the content, and a parser must still find them in the text
             self.splits[text.strip()] = split
-        return Turn(text, stopped, step, (), message, not stopped and len(reply.tokens) < room, stop)
+        capped = not stopped and len(reply.tokens) < room
+        return Turn(text, stopped, step, (), message, capped, stop, reply.alternatives)
 
 
 def up_to_a_stop(text: str, stops: Sequence[str]) -> tuple[str, str | None]:

@@ -8,14 +8,14 @@ What is remembered only saves tokens. Each step says exactly what the model saw,
 
 import functools
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_rl.episodes import LOGPROB, TOKEN, TokenStep, common_prefix, pack
+from stream_rl.episodes import AS_ITS_PARENT, LOGPROB, TOKEN, TokenStep, common_prefix, pack, with_grammar
 from stream_rl.inference.base import Reply
 from stream_rl.rollout.chat_format import ChatFormat, Message
 from stream_rl.runtime.errors import InputError
@@ -49,6 +49,9 @@ class Prompt(NamedTuple):
     """Those of the text and of the opening."""
     opening_length: int
     piece: _Piece
+    options: Mapping[str, Any] | None = None
+    """Those that the text was rendered with."""
+    grammar: str = ""
 
 
 class Transcript:
@@ -59,6 +62,7 @@ class Transcript:
         self._root = _Piece("", _NO_TOKENS)
         self._leaves: dict[int, Tokens] = {}
         """The whole prompt and reply of the last steps that no later step has continued, by their index."""
+        self._last_grammar = ""
         self.steps = 0
 
     def prompt(self, messages: Sequence[Message], tools: Schemas, text: str, opening: str = "") -> Prompt:
@@ -99,7 +103,10 @@ class Transcript:
         self.steps += 1
         packed = prompt.tokens[keep:].tobytes(), sampled.tobytes(), pack(reply.logprobs, LOGPROB)
         parent_if_other = None if parent == index - 1 else parent
-        return TokenStep(keep, *packed, reply.version, cut_off=not reply.stopped, parent=parent_if_other)
+        step = TokenStep(keep, *packed, reply.version, cut_off=not reply.stopped, parent=parent_if_other)
+        is_repeated = prompt.grammar and prompt.grammar == self._last_grammar and keep and parent == index - 1
+        self._last_grammar = prompt.grammar
+        return with_grammar(step, AS_ITS_PARENT if is_repeated else prompt.grammar)
 
     def _parent_of(self, prompt: Prompt) -> tuple[int, int]:
         """The latest of the steps that share the most tokens with this prompt, and how many those are."""
@@ -134,7 +141,7 @@ class Transcript:
         results = [{"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"]} for call in calls]
         following = [turn | {"content": mark} for turn in results or [{"role": "user"}]]
         try:
-            text = self._chat.render([*prompt.messages, message, *following], prompt.tools)
+            text = self._chat.render([*prompt.messages, message, *following], prompt.tools, options=prompt.options)
         except InputError:  # it is raised again if such a conversation is really asked for
             return None
         shown, found, _ = text[len(prompt.text) :].partition(mark)[0].partition(end)

@@ -23,6 +23,13 @@ class Row:
     samples: list[Sample]
     """They have one objective and one temperature."""
 
+    def distinct_masks(self) -> tuple[list[bytes | None], Indices]:
+        """None is the first, and stands for no mask. With them comes the index of each trained token's."""
+        found: dict[bytes | None, int] = {None: 0}
+        masks = (mask for sample in self.samples for mask in sample.masks or [None] * len(sample.trained))
+        indices = np.array([found.setdefault(mask, len(found)) for mask in masks], np.int64)
+        return list(found), indices
+
 
 def split_samples(samples: Sequence[Sample], max_tokens: int, ranks: int, *, share: bool) -> list[list[Sample]]:
     """The samples of each row. Rank r takes the rows r, r + ranks, …, and those of one turn are alike in size.

@@ -7,9 +7,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from stream_rl.model.language_model import LanguageModel
+from stream_rl.model.masks import masked
 from stream_rl.update.packing import Row
 
 _LOGITS_PER_CHUNK = 2**25
+_OUTSIDE_THE_MASK = -1e30
+"""Minus infinity would make the entropy NaN."""
 _BYTES_PER_LOGIT = 16
 """Four float32 copies of a chunk's logits are alive at once."""
 
@@ -40,13 +43,19 @@ class Policy(torch.nn.Module):
         def tensor(array: np.ndarray) -> Tensor:
             return torch.as_tensor(array, device=self.model.device)
 
-        def head(hidden: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        def head(hidden: Tensor, rows: Tensor, targets: Tensor, under: np.ndarray) -> tuple[Tensor, Tensor]:
             logits = self.model.logits(hidden)
-            logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+            logits = logits if temperature == 1 else logits / temperature
+            if under.any():
+                logits = masked(logits, [masks[index] for index in under], _OUTSIDE_THE_MASK)
+            logprobs = logits.log_softmax(-1)
             spread = logprobs if entropy_gradient else logprobs.detach()
             return logprobs[rows, targets], -(spread.exp() * spread).sum(-1)[rows]
 
-        nodes, node_of_token = np.unique(row.parents, return_inverse=True)
+        # Samples that share a node may have drawn from it under different masks, and it then counts once for each.
+        masks, mask_of_token = row.distinct_masks()
+        pairs, node_of_token = np.unique(row.parents * len(masks) + mask_of_token, return_inverse=True)
+        nodes, mask_of_node = np.divmod(pairs, len(masks))
         hidden = self.model.tree_hidden(row.tree)[tensor(nodes)]
         size = max(1, _logits_per_chunk(self.model.device) // self.model.vocabulary)
         outputs, order = [], []
@@ -55,7 +64,8 @@ class Policy(torch.nn.Module):
         chunks = hidden.split(np.diff(bounds).tolist())
         for (start, end), chunk in zip(itertools.pairwise(bounds), chunks, strict=True):
             members = np.flatnonzero((start <= node_of_token) & (node_of_token < end))
-            arguments = (chunk, tensor(node_of_token[members] - start), tensor(row.targets[members]))
+            rows, targets = tensor(node_of_token[members] - start), tensor(row.targets[members])
+            arguments = (chunk, rows, targets, mask_of_node[start:end])
             outputs.append(head(*arguments) if end == len(nodes) else checkpoint(head, *arguments, use_reentrant=False))
             order.append(members)
         restore = tensor(np.argsort(np.concatenate(order)))

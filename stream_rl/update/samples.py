@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -7,6 +7,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stream_rl.episodes import LOGPROB, Episode, Objective, parents_of, tokens_of
+
+Choices = dict[int, bytes]
+"""The places in a constrained reply where the model had a choice, each with the mask that it chose under."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +28,8 @@ class Sample:
     """The one that its tokens were drawn with, or 1 if they were not drawn at random."""
     may_be_stale: bool = False
     """Whether `algorithm.max_drift` applies to it."""
+    masks: Sequence[bytes | None] = ()
+    """One for each trained token, if any has one."""
 
     @property
     def has_feedback(self) -> bool:
@@ -44,10 +49,12 @@ def samples_of(
     given: Sequence[float] | None = None,
     *,
     may_be_stale: bool = False,
+    choices: Sequence[Choices | None] = (),
 ) -> list[Sample]:
     """One sample for an episode whose history only grows, and one more for each branch. No reply is in two.
 
     `temperatures` and the `given` advantages have one number for each step. A change of temperature is a branch too.
+    A step with `choices` is trained only at those. A token that its grammar forced is context, like the prompt.
     """
     is_drawn = objective == "reinforce" and temperatures
     temperatures = [one or 1.0 for one in temperatures] if is_drawn else [1.0] * len(episode.steps)
@@ -55,6 +62,13 @@ def samples_of(
     rewards = [step.reward for step in steps]
     if steps and not any(rewards):  # a program's reward comes after its last step has been logged
         rewards[-1] = episode.ending.reward
+    masks: list[Mapping[int, bytes | None]] = [
+        dict.fromkeys(range(step.sampled)) if own is None else own
+        for step, own in zip(steps, choices or [None] * len(steps), strict=True)
+    ]
+    for index in range(len(steps) - 1, 0, -1):
+        if not masks[index]:  # it has no token to carry its reward
+            rewards[index - 1] += rewards[index]
     heirs: dict[int, int] = {}
     for index, parent in enumerate(parents):
         if parent >= 0 and steps[index].keep >= steps[parent].length and temperatures[index] == temperatures[parent]:
@@ -66,15 +80,20 @@ def samples_of(
         if index in heirs:
             lines[heirs[index]] = line
             continue
-        trained = [np.arange(steps[i].length - steps[i].sampled, steps[i].length) for i in line]
+        places = {i: np.fromiter(masks[i], np.int64) for i in line if masks[i]}
+        if not places:
+            continue
+        trained = np.concatenate([steps[i].length - steps[i].sampled + own for i, own in places.items()])
+        logprobs = np.concatenate([np.frombuffer(steps[i].logprobs, LOGPROB)[own] for i, own in places.items()])
         columns = {
-            "sampler_logprobs": torch.tensor(np.frombuffer(b"".join(steps[i].logprobs for i in line), LOGPROB)),
-            "rewards": torch.tensor([r for i in line for r in [0.0] * (steps[i].sampled - 1) + [rewards[i]]]),
+            "sampler_logprobs": torch.tensor(logprobs),
+            "rewards": torch.tensor([r for i in places for r in [0.0] * (len(masks[i]) - 1) + [rewards[i]]]),
         }
         if given is not None:
-            columns["given"] = torch.tensor([given[i] for i in line for _ in range(steps[i].sampled)])
-            columns["starts"] = torch.tensor([at == 0 for i in line for at in range(steps[i].sampled)])
-        samples.append(Sample(tokens, np.concatenate(trained), columns, objective, temperatures[index], may_be_stale))
+            columns["given"] = torch.tensor([given[i] for i in places for _ in masks[i]])
+            columns["starts"] = torch.tensor([at == 0 for i in places for at in range(len(masks[i]))])
+        under = [mask for i in places for mask in masks[i].values()] if any(choices) else ()
+        samples.append(Sample(tokens, trained, columns, objective, temperatures[index], may_be_stale, under))
     return samples
 
 

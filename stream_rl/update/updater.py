@@ -16,11 +16,15 @@ from stream_rl.config import Config
 from stream_rl.cpu.allocator import return_freed_memory
 from stream_rl.cpu.models import tune_for_training
 from stream_rl.episodes import Objective
+from stream_rl.model.grammars import Grammars
+from stream_rl.model.hub import fetch_model
 from stream_rl.model.language_model import LanguageModel
+from stream_rl.model.loading import load_tokenizer
 from stream_rl.model.lora import add_adapters
 from stream_rl.model.precision import compute_in_bfloat16
 from stream_rl.stream.examples import Example
 from stream_rl.stream.ledger_events import Updated
+from stream_rl.update.constraints import Masks
 from stream_rl.update.hyperparameters import Hyperparameters
 from stream_rl.update.objective import is_regularised, row_loss
 from stream_rl.update.packing import Row, pack_row, split_samples
@@ -28,8 +32,8 @@ from stream_rl.update.parallel import Parallel, whole
 from stream_rl.update.policy import Policy
 from stream_rl.update.ranks import Call, Ranks
 from stream_rl.update.rules import rule_for
-from stream_rl.update.rules.base import GradedEpisode, GradedExample, Rule, samples_in
-from stream_rl.update.samples import Sample, column, samples_of, set_column
+from stream_rl.update.rules.base import GradedExample, Rule, graded_examples, samples_in
+from stream_rl.update.samples import Sample, column, set_column
 from stream_rl.update.state import State
 from stream_rl.update.teacher import load_teacher
 
@@ -59,6 +63,7 @@ class Updater:
         self._ranks = ranks
         self._settings = config.learner
         self._load_model = load_model
+        self.grammars = Grammars(lambda: load_tokenizer(fetch_model(config.model.name)))
         self.model = LanguageModel(add_adapters(load_model(), config.model.lora, config.run.seed))
         self.model.freeze_unused()
         if ranks.dtype == "bfloat16":
@@ -103,7 +108,7 @@ class Updater:
     def update(self, examples: Sequence[Example], hyper: Hyperparameters, number: int) -> UpdateResult:
         self._ranks.announce(Call("update", (examples, hyper, number)))
         algorithm, train, rule = hyper.algorithm, hyper.train, rule_for(hyper.algorithm)
-        graded = [_graded(example) for example in examples]
+        graded = graded_examples(examples, Masks(self.grammars))
         self._warm_up(graded)
         has_signal = self._credit(examples, graded, rule)
         useful = list(itertools.compress(graded, has_signal))
@@ -181,7 +186,7 @@ class Updater:
             if given := [sample for sample in samples_in(graded[index]) if sample.has_feedback]:
                 set_column(given, "advantages", advantages := column(given, "given"))
                 credited[index] = bool(advantages.any()) or (rule.trains_every_sample and credited[index])
-        return [credited.get(index, bool(samples_in(example))) for index, example in enumerate(graded)]
+        return [credited.get(index, True) and bool(samples_in(example)) for index, example in enumerate(graded)]
 
     @functools.cached_property
     def _reference(self) -> Parallel:
@@ -244,19 +249,6 @@ class Updater:
         if self._linears:
             self._linears.deliver()
         return sums
-
-
-def _graded(example: Example) -> GradedExample:
-    return [
-        GradedEpisode(
-            samples_of(
-                episode, example.objective, episode.temperatures, episode.advantages, may_be_stale=example.may_be_stale
-            ),
-            episode.ending.reward,
-            (example.baseline, episode.role),
-        )
-        for episode in example.episodes
-    ]
 
 
 def _kind_of(sample: Sample) -> tuple[bool, bool, bool, float]:

@@ -137,6 +137,6 @@ async def test_a_failed_pass_fails_its_requests_and_not_the_sampler():
 )
 def test_tokens_are_drawn_in_proportion(sampling, expected):
     uniforms = [0.0, *((i + 0.5) / 1000 for i in range(1000)), 1 - 1e-12]
-    tokens, _ = draw(torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log(), sampling, [0] * len(uniforms), uniforms)
+    tokens = draw(torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log(), sampling, [0] * len(uniforms), uniforms).tokens
     assert [Counter(tokens)[token] / len(tokens) for token in range(4)] == pytest.approx(expected, abs=0.003)
     assert all(expected[token] for token in tokens)

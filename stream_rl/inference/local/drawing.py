@@ -1,13 +1,21 @@
 """From logits to a token."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from stream_rl.episodes import Sampling
-from stream_rl.inference.base import SamplerError
+from stream_rl.inference.base import Alternatives, SamplerError
 
 
-def draw(logits: Tensor, sampling: Sampling, rows: list[int], uniforms: list[float]) -> tuple[list[int], list[float]]:
+class Drawn(NamedTuple):
+    tokens: list[int]
+    logprobs: list[float]
+    alternatives: list[Alternatives]
+
+
+def draw(logits: Tensor, sampling: Sampling, rows: list[int], uniforms: list[float], alternatives: int = 0) -> Drawn:
     """One token for each of `rows` of the logits, with its log-probability as drawn.
 
     Each draw brings its own random number, so a seeded request gets the same reply in any batch.
@@ -28,7 +36,11 @@ def draw(logits: Tensor, sampling: Sampling, rows: list[int], uniforms: list[flo
     chosen = logprobs[index, tokens]
     if not bool(chosen.isfinite().all()):
         raise SamplerError("the model's logits are not finite")
-    return tokens.tolist(), chosen.tolist()
+    if not alternatives:
+        return Drawn(tokens.tolist(), chosen.tolist(), [[] for _ in rows])
+    values, ids = (part[index].tolist() for part in logprobs.topk(alternatives))
+    pairs = (zip(*row, strict=True) for row in zip(ids, values, strict=True))
+    return Drawn(tokens.tolist(), chosen.tolist(), [[one for one in row if one[1] > -torch.inf] for row in pairs])
 
 
 def _truncated(logits: Tensor, sampling: Sampling) -> Tensor:

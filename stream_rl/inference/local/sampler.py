@@ -15,13 +15,15 @@ from stream_rl.cpu.allocator import return_freed_memory
 from stream_rl.cpu.models import tune_for_sampling
 from stream_rl.cpu.spare_cores import cores_at_hand
 from stream_rl.episodes import Sampling
-from stream_rl.inference.base import Reply, Request, SamplerError
+from stream_rl.inference.base import Alternatives, Reply, Request, SamplerError
 from stream_rl.inference.local.decoders import Decoder, PlainDecoder, Sequence, TreeDecoder
 from stream_rl.inference.local.drawing import draw
 from stream_rl.model.adapters import ADAPTER_FILE
+from stream_rl.model.grammars import Cursor
 from stream_rl.model.language_model import LanguageModel
 from stream_rl.model.loading import WEIGHTS_FILE, end_token_ids, load_model
 from stream_rl.model.lora import add_adapters, copy_for_another_version
+from stream_rl.model.masks import masked
 from stream_rl.model.published import load_published
 from stream_rl.runtime.concurrency import CallThread, cancel_all, in_thread
 from stream_rl.runtime.errors import describe
@@ -37,6 +39,8 @@ class _Generation(Sequence):
     version: int = 0
     begun: bool = False
     logprobs: list[float] = field(default_factory=list)
+    alternatives: list[Alternatives] = field(default_factory=list)
+    cursor: Cursor | None = None
 
 
 class TransformersSampler:
@@ -137,10 +141,11 @@ class TransformersSampler:
 
     def _end_if_over(self, generation: _Generation) -> None:
         request, token = generation.request, generation.tokens[-1]
-        stopped = token in self._end_ids
+        stopped = token in (request.held_to.end_ids if request.held_to else self._end_ids)
         if stopped or (request.watch and request.watch(token)) or len(generation.logprobs) == request.max_tokens:
             tokens = generation.tokens[len(request.prompt) :]
-            generation.reply.set_result(Reply(tokens, generation.logprobs, generation.version, stopped))
+            reply = Reply(tokens, generation.logprobs, generation.version, stopped, generation.alternatives)
+            generation.reply.set_result(reply)
 
     @torch.inference_mode()
     def _pass(self, batch: list[_Generation], version: int) -> list[_Generation]:
@@ -152,17 +157,27 @@ class TransformersSampler:
             if not generation.begun:  # it is labelled with the oldest weights that went into its cache
                 generation.version = version
                 generation.begun = bool(generation.path) or generation in ready
-        by_sampling: defaultdict[Sampling, list[tuple[_Generation, int]]] = defaultdict(list)
+        alike: defaultdict[tuple[Sampling, bool, int], dict[_Generation, int]] = defaultdict(dict)
         for sequence, row in zip(ready, rows, strict=True):
             assert isinstance(sequence, _Generation)
-            by_sampling[sequence.request.sampling].append((sequence, row))
+            request = sequence.request
+            if request.held_to and sequence.cursor is None:
+                sequence.cursor = request.held_to.grammar.cursor()
+            alike[request.sampling, sequence.cursor is not None, request.alternatives][sequence] = row
 
-        for sampling, members in by_sampling.items():
-            drawn = draw(logits, sampling, [row for _, row in members], [g.rng.random() for g, _ in members])
-            for (generation, _), token, logprob in zip(members, *drawn, strict=True):
+        for (sampling, _, alternatives), members in alike.items():
+            own, rows = logits, list(members.values())
+            if masks := [g.cursor.mask() for g in members if g.cursor]:
+                own, rows = masked(logits[rows], masks, -torch.inf), list(range(len(rows)))
+            drawn = draw(own, sampling, rows, [g.rng.random() for g in members], alternatives)
+            for generation, token, logprob, likeliest in zip(members, *drawn, strict=True):
                 generation.tokens.append(token)
                 generation.logprobs.append(logprob)
-        return [generation for members in by_sampling.values() for generation, _ in members]
+                if alternatives:
+                    generation.alternatives.append(likeliest)
+                if generation.cursor:
+                    generation.cursor.take(token)
+        return [generation for members in alike.values() for generation in members]
 
     def _new_decoder(self) -> Decoder:
         return TreeDecoder(self._model, self._capacity) if self._capacity else PlainDecoder(self._model)

@@ -8,11 +8,13 @@ from typing import Annotated, Any, TypeVar
 import aiohttp
 import msgspec
 
-from stream_rl.inference.base import SamplerError
+from stream_rl.inference.base import Alternatives, SamplerError
 from stream_rl.runtime.errors import describe
 
 T = TypeVar("T")
 _CONTROL_DEADLINE = 600.0
+_IMPOSSIBLE = -9999.0
+"""vLLM writes this for a log-probability of minus infinity."""
 _IN_TOKENS = {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
 
 
@@ -26,6 +28,16 @@ class RefusedError(SamplerError):
 
 class _Logprobs(msgspec.Struct):
     token_logprobs: list[float]
+    top_logprobs: list[dict[str, float] | None] = []
+
+    def alternatives(self, count: int) -> list[Alternatives]:
+        """vLLM adds the sampled token to the likeliest, and writes each as `token_id:7`."""
+
+        def likeliest(top: dict[str, float]) -> Alternatives:
+            possible = [(int(name.partition(":")[2]), value) for name, value in top.items() if value > _IMPOSSIBLE]
+            return sorted(possible, key=lambda pair: -pair[1])[:count]
+
+        return [likeliest(top or {}) for top in self.top_logprobs] if count else []
 
 
 class _Logprob(msgspec.Struct):
@@ -74,12 +86,12 @@ class VllmClient:
         )
 
     async def complete(self, body: Mapping[str, Any], deadline: float | None = _CONTROL_DEADLINE) -> Completion:
-        body = {**body, **_IN_TOKENS}
+        body = {**_IN_TOKENS, **body}
         return _decoded(await self._request("POST", "/v1/completions", body, deadline), _Completions).choices[0]
 
     async def stream(self, body: Mapping[str, Any]) -> AsyncGenerator[Completion, None]:
         """The parts of a completion, each with its new tokens."""
-        async with self._response("POST", "/v1/completions", {**body, **_IN_TOKENS, "stream": True}, None) as response:
+        async with self._response("POST", "/v1/completions", {**_IN_TOKENS, **body, "stream": True}, None) as response:
             pending = b""
             async for chunk in response.content.iter_any():  # the first line repeats the prompt, however long
                 *lines, pending = (pending + chunk).split(b"\n")

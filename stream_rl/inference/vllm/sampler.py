@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stream_rl.config import Config
-from stream_rl.inference.base import LoadRefusedError, Reply, Request, SamplerError
+from stream_rl.inference.base import Alternatives, LoadRefusedError, Reply, Request, SamplerError
 from stream_rl.inference.vllm.client import RefusedError, VllmClient
 from stream_rl.inference.vllm.control import ADAPTER_PREFIX, ServerControl
 from stream_rl.model.loading import end_token_ids
@@ -61,15 +61,18 @@ class VllmSampler:
 
     async def generate(self, request: Request) -> Reply:
         """The seed is not sent: it slows vLLM's sampler, and crashes its CPU build when a prompt is chunked."""
-        sampling = request.sampling
+        sampling, end_ids = request.sampling, sorted(request.held_to.end_ids) if request.held_to else self._end_ids
         body = _UNBIASED | {
             "prompt": list(request.prompt),
             "max_tokens": request.max_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k,
-            "stop_token_ids": self._end_ids,
+            "stop_token_ids": end_ids,
+            "logprobs": request.alternatives,
         }
+        if request.held_to:  # without `ignore_eos`, vLLM adds the model's other end tokens
+            body |= {"structured_outputs": {"grammar": request.held_to.grammar.text}, "ignore_eos": True}
         if request.watch is not None:
             return await self._stream(body, request.priority, request.watch)
         while True:
@@ -83,12 +86,14 @@ class VllmSampler:
         tokens, logprobs, reason = completion.token_ids, completion.logprobs.token_logprobs, completion.finish_reason
         if reason not in ("stop", "length") or not tokens or len(tokens) != len(logprobs):
             raise SamplerError(f"vLLM ended a reply of {len(tokens)} tokens with '{reason}'")
-        return Reply(tokens, logprobs, version, reason == "stop" or tokens[-1] in self._end_ids)
+        stopped = reason == "stop" or tokens[-1] in end_ids
+        return Reply(tokens, logprobs, version, stopped, completion.logprobs.alternatives(request.alternatives))
 
     async def _stream(self, body: dict[str, Any], priority: int, watch: abc.Callable[[int], bool]) -> Reply:
         """Tokens that have been passed on cannot be taken back, so a doubt about the weights fails the reply."""
         await self._until_verified()
-        reply, doubts, reason = Reply([], [], self._version, stopped=False), self._doubts, None
+        alternatives, end_ids = list[Alternatives](), body["stop_token_ids"]
+        reply, doubts, reason = Reply([], [], self._version, False, alternatives), self._doubts, None
         async with contextlib.aclosing(self._client.stream(body | self._addressed(priority))) as parts:
             async for part in parts:
                 if not reply.tokens:  # one connection stays with one server
@@ -96,15 +101,17 @@ class VllmSampler:
                 await self._until_verified()
                 if doubts != self._doubts or len(part.token_ids) != len(part.logprobs.token_logprobs):
                     raise SamplerError("vLLM's weights came into doubt during a reply, or its tokens were incomplete")
+                alternatives += part.logprobs.alternatives(body["logprobs"])
                 for token, logprob in zip(part.token_ids, part.logprobs.token_logprobs, strict=True):
                     reply.tokens.append(token)
                     reply.logprobs.append(logprob)
-                    if token not in self._end_ids and watch(token):
+                    if token not in end_ids and watch(token):
+                        del alternatives[len(reply.tokens) :]
                         return reply  # closing the connection ends the request
                 reason = part.finish_reason
         if reason not in ("stop", "length") or not reply.tokens:
             raise SamplerError(f"vLLM ended a reply of {len(reply.tokens)} tokens with '{reason}'")
-        return reply._replace(stopped=reason == "stop" or reply.tokens[-1] in self._end_ids)
+        return reply._replace(stopped=reason == "stop" or reply.tokens[-1] in end_ids)
 
     async def pause(self) -> None:
         self._verified.clear()

@@ -38,6 +38,11 @@ def objections(info: Mapping[str, Any], dtype: str, lora: LoraConfig) -> Iterato
         yield "it quantises its KV cache: leave out --kv-cache-dtype"
     if model.get("logits_processors"):
         yield "it changes the logits: leave out --logits-processors"
+    grammars = server["structured_outputs_config"]
+    if grammars["backend"] not in ("auto", "guidance"):
+        yield "its masks would differ from the learner's: use --structured-outputs-config.backend guidance"
+    if grammars["reasoning_parser"] and not grammars["enable_in_reasoning"]:
+        yield "it would apply a grammar only after the reasoning: leave out --reasoning-parser"
     if server.get("watermark_config"):
         yield "it watermarks its samples: leave out --watermark-config"
     if server.get("speculative_config"):

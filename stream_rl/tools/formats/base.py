@@ -22,6 +22,19 @@ class ToolParser(ABC):
     _UNREADABLE = "the tool call is invalid JSON"
     call_end: str | None = None
     """The text that closes one call, if the format has any."""
+    after_json: str | None = None
+    """What stands between a call's arguments and `call_end`. It is None if the arguments are not written as JSON."""
+    separator: str | None = "\n"
+    """This and the following are as in `replies.Syntax`."""
+    list_start = list_end = ""
+    calls_anywhere = True
+
+    @property
+    def trigger(self) -> str:
+        return self._OPEN
+
+    def openings(self, name: str) -> list[str]:
+        return [self.opening(name)]
 
     def parse(self, text: str, schemas: Schemas = ()) -> list[ToolCall]:
         """The calls that a reply makes outside its reasoning, in order. One that cannot be read has its `error` set.

@@ -37,6 +37,7 @@ class QwenToolParser(ToolParser):
 
     _OPEN, call_end = "<tool_call>", "</tool_call>"
     _USAGE = f'{_OPEN}{{"name": <tool name>, "arguments": <JSON object>}}{call_end}'
+    after_json = "}"
 
     def write(self, call: ToolCall) -> str:
         return f"{self._OPEN}{_json(call, {'name': call.name, 'arguments': call.arguments})}{self.call_end}"
@@ -51,6 +52,8 @@ class QwenToolParser(ToolParser):
 class HermesToolParser(QwenToolParser):
     """The same format as the templates of Qwen2.5 and Qwen3 write it, with the object on a line of its own."""
 
+    after_json = "}\n"
+
     def opening(self, name: str | None) -> str:
         return f"{self._OPEN}\n{_object_opening(name, 'arguments')}"
 
@@ -61,6 +64,7 @@ class R1ToolParser(ToolParser):
     _OPEN, call_end = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
     _OPEN_ALL, _CLOSE_ALL = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
     _BETWEEN = "\n"
+    after_json, trigger, list_start, list_end = "\n```", _OPEN_ALL, _OPEN_ALL, _CLOSE_ALL
     _USAGE = (
         f"{_OPEN_ALL}{_OPEN}function<｜tool▁sep｜><tool name>\n"
         f"```json\n<JSON object of arguments>\n```{call_end}{_CLOSE_ALL}"
@@ -95,7 +99,7 @@ class R1ToolParser(ToolParser):
 class DeepSeekV31ToolParser(R1ToolParser):
     """Reads what `R1ToolParser` reads, and writes the shorter form."""
 
-    _BETWEEN = ""
+    _BETWEEN = after_json = separator = ""
     _USAGE = (
         "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜><tool name><｜tool▁sep｜>"
         "<JSON object of arguments><｜tool▁call▁end｜><｜tool▁calls▁end｜>"
@@ -117,12 +121,16 @@ class LlamaToolParser(ToolParser):
     _OPEN = "<|python_tag|>"
     _USAGE = '{"name": <tool name>, "parameters": <JSON object>} and nothing else'
     _BARE = r'(?=\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"[^"]*"\s*,\s*"(?:parameters|arguments)")'
+    after_json, separator, trigger, calls_anywhere = "}", None, '{"name": "', False
 
     def write(self, call: ToolCall) -> str:
         return self._OPEN + _json(call, {"name": call.name, "parameters": call.arguments})
 
     def opening(self, name: str | None) -> str:
         return _object_opening(name, "parameters")
+
+    def openings(self, name: str) -> list[str]:
+        return [self.opening(name), self._OPEN + self.opening(name)]
 
     def before_calls(self, text: str) -> str:
         return "" if text.lstrip().startswith("{") else super().before_calls(text)
@@ -145,6 +153,7 @@ class MistralToolParser(ToolParser):
     _OPEN = "[TOOL_CALLS]"
     _USAGE = f"{_OPEN}<tool name>[ARGS]<JSON object of arguments>"
     _HEAD = re.compile(r"([\w.-]+)\s*(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*")
+    after_json = separator = ""
 
     def write(self, call: ToolCall) -> str:
         return f"{self._OPEN}{call.name}[ARGS]{_json(call, call.arguments)}"
@@ -165,6 +174,8 @@ class MistralToolParser(ToolParser):
 
 class MistralListToolParser(MistralToolParser):
     """Reads what `MistralToolParser` reads, and opens a call in the older form, that of Mistral 7B and Nemo."""
+
+    after_json, separator, list_start, list_end = "}", ", ", "[TOOL_CALLS][", "]"
 
     def opening(self, name: str | None) -> str:
         return f"{self._OPEN}[{_object_opening(name, 'arguments')}"

@@ -6,6 +6,7 @@ lets its start be streamed. It follows that reasoning counts only at the start o
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 from stream_rl.tools.base import ToolCall
@@ -22,6 +23,27 @@ class ParsedReply(NamedTuple):
     calls: list[ToolCall]
 
 
+class Syntax(NamedTuple):
+    """What a grammar must know of a format."""
+
+    reasoning: ReasoningTags
+    after_reasoning: str
+    before_content: str
+    trigger: str
+    """The part of a call's opening that tells it from text."""
+    calls_anywhere: bool
+    """If not, the trigger counts only where it begins the text."""
+    openings: Callable[[str], list[str]]
+    """The ways to begin a reply's first call of this tool, up to its arguments."""
+    has_json_arguments: bool
+    closing: str
+    separator: str | None = None
+    """What stands between two calls, if a reply may have several."""
+    list_start: str = ""
+    """The beginning of the first call's opening, which later calls lack."""
+    list_end: str = ""
+
+
 class ReplyFormat(ABC):
     """How one family of models writes a reply.
 
@@ -31,6 +53,7 @@ class ReplyFormat(ABC):
 
     call_end: str | None = None
     """The text that closes one call, if it can serve as a stop string. `parse` must be given it with the reply."""
+    syntax: Syntax
 
     @abstractmethod
     def parse(self, text: str, prompt: str, tools: Schemas) -> ParsedReply:
@@ -56,6 +79,19 @@ class TaggedReplies(ReplyFormat):
         self.parser = parser
         self.call_end = parser.call_end
         self._tags = tags
+        self.syntax = Syntax(
+            tags,
+            after_reasoning="\n\n",
+            before_content="",
+            trigger=parser.trigger,
+            calls_anywhere=parser.calls_anywhere,
+            openings=parser.openings,
+            has_json_arguments=parser.after_json is not None,
+            closing=(parser.after_json or "") + (parser.call_end or ""),
+            separator=parser.separator,
+            list_start=parser.list_start,
+            list_end=parser.list_end,
+        )
 
     def parse(self, text: str, prompt: str, tools: Schemas) -> ParsedReply:
         reasoning, _, rest = self._tags.cut(text, prompt)

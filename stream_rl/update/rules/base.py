@@ -1,13 +1,15 @@
 """What an advantage rule is given, and what it must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from stream_rl.config.learning import AlgorithmConfig
-from stream_rl.update.samples import Sample
+from stream_rl.stream.examples import Example, LoggedEpisode
+from stream_rl.update.constraints import Masks
+from stream_rl.update.samples import Sample, samples_of
 
 Score = Callable[[Literal["start", "teacher"], list[Sample]], None]
 """Runs a model over samples, which gives them the column `<model>_logprobs` and, from a critic, `<model>_values`."""
@@ -23,6 +25,15 @@ class GradedEpisode(NamedTuple):
 
 
 GradedExample = list[GradedEpisode]
+
+
+def graded_examples(examples: Sequence[Example], masks: Masks) -> list[GradedExample]:
+    def graded(episode: LoggedEpisode, example: Example) -> GradedEpisode:
+        given = episode, example.objective, episode.temperatures, episode.advantages
+        samples = samples_of(*given, may_be_stale=example.may_be_stale, choices=masks.of(episode, example.objective))
+        return GradedEpisode(samples, episode.ending.reward, (example.baseline, episode.role))
+
+    return [[graded(episode, example) for episode in example.episodes] for example in examples]
 
 
 def samples_in(*examples: GradedExample) -> list[Sample]:

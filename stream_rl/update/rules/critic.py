@@ -16,7 +16,7 @@ class Critic(Rule):
     def credit(self, examples: list[GradedExample], score: Score) -> list[bool]:
         algorithm = self.algorithm
         score("start", samples_in(*examples))
-        for episode in (episode.samples for example in examples for episode in example):
+        for episode in (episode.samples for example in examples for episode in example if episode.samples):
             rewards, values = column(episode, "rewards"), column(episode, "start_values")
             advantages, returns = generalized_advantages(rewards, values, algorithm.gamma, algorithm.gae_lambda)
             set_column(episode, "advantages", advantages)

@@ -16,13 +16,13 @@ from stream_rl.chat_api.calls import ApiError, Call, TooLargeError, TooLongError
 from stream_rl.chat_api.constraint import Constraint
 from stream_rl.chat_api.history import History
 from stream_rl.chat_api.limits import rough_tokens, rough_tokens_in_call
+from stream_rl.chat_api.rendering import rendered
 from stream_rl.chat_api.settings import CallSettings
 from stream_rl.episodes import EndReason
 from stream_rl.rollout.chat_format import Message
 from stream_rl.rollout.dialogue import TokenDialogue, Turn
-from stream_rl.rollout.template_options import OptionError
 from stream_rl.rollout.transcript import Prompt
-from stream_rl.runtime.errors import InputError, TaskError, describe
+from stream_rl.runtime.errors import TaskError, describe
 
 _BRANCHES = 64
 _BYTES_PER_REPLY, _BYTES_PER_MESSAGE = 2**13, 2**8
@@ -114,16 +114,7 @@ class Conversation:
 
     def _prompt(self, call: Call, messages: list[Message], constraint: Constraint) -> Prompt:
         policy, transcript, most = self._dialogue.policy, self._dialogue.transcript, self._longest_prompt
-        for index, message in enumerate(call.messages):
-            if message.get("name") and message["role"] != "tool" and not policy.chat.shows_name_of(message["role"]):
-                raise _unread(OptionError(f"messages[{index}].name"))
-        try:
-            messages, options = constraint.shown_in(messages), policy.chat.options_for(call.template_options)
-            text = policy.chat.render(messages, call.tools, options=options)
-        except OptionError as error:
-            raise _unread(error) from None
-        except InputError as error:
-            raise ApiError(400, str(error), param="messages") from None
+        text, messages, options = rendered(call, messages, constraint, policy.chat)
         opening = call.prefill
         if call.must_call:
             opening += policy.chat.replies.call_opening(text, None if call.must_call is True else call.must_call)
@@ -152,10 +143,6 @@ class Conversation:
             if not self.failure.done():
                 self.failure.set_result(error)
             raise ApiError(500, f"The model gave no reply: {describe(error)}.") from error
-
-
-def _unread(error: OptionError) -> ApiError:
-    return ApiError(400, f"{error}.", param=error.name, code="unsupported_parameter")
 
 
 def _size_of(value: object) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.gateway.support import LIVE_ONLY, Served, reward, say
+from tests.gateway.test_structured import ROOMY, assert_held_and_trained
 from tests.gateway.versions import Versions, answered_by, until_held
 from tests.support.commands import metrics
 
@@ -23,6 +24,10 @@ async def test_calls_go_on_through_swaps_and_are_trained_on(make_config, attache
         await asyncio.gather(*map(user, range(4)))
     assert (await run.audit()).breaches == []
     assert metrics(Path(run.config.run.dir), "train")[0]["logprob_gap"] < 1e-4
+
+
+async def test_replies_fit_their_schema_and_are_trained_with_vllms_probabilities(make_config, attached):
+    await assert_held_and_trained(Served(make_config(*attached, *ROOMY)))
 
 
 @pytest.mark.parametrize("has_adapters", [True, False], ids=["two adapters", "two servers"])

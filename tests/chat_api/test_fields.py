@@ -12,7 +12,10 @@ from openai.types import chat, responses, shared_params
 from stream_rl.chat_api import anthropic_dialect, openai_dialect, responses_dialect
 from stream_rl.chat_api.calls import ApiError
 from stream_rl.chat_api.settings import CallSettings
+from stream_rl.rollout.dialogue import TokenDialogue
 from tests.chat_api.support import ANTHROPIC_TOOLS, HI, NUMBERS, RESPONSES_TOOLS, TOOLS, talk
+from tests.support import scripted
+from tests.support.scripted import ScriptedSampler
 
 # They are about a provider's caches, accounts and transport, or are hints that bind no model.
 OPENAI = {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "service_tier"}
@@ -157,6 +160,23 @@ async def test_a_worker_names_what_it_ignores():
         assert set(answer.headers["X-Ignored"].split(", ")) == {"text.verbosity", "min_p", "temperature"}
 
     await talk(body, ["Yo."])
+
+
+async def test_on_a_worker_a_seed_repeats_a_reply_only_within_its_episode(monkeypatch):
+    async def generate(self, request, real=ScriptedSampler.generate):
+        seeds.append(tuple(request.seed))
+        return await real(self, request)
+
+    async def body(client):
+        for options in ({"seed": 7}, {"seed": 7}, {"seed": 8}, {}):
+            await client.chat(HI, **options)
+
+    seeds = []
+    monkeypatch.setattr(ScriptedSampler, "generate", generate)
+    await talk(body, "abcd")
+    monkeypatch.setattr(scripted, "TokenDialogue", lambda policy, sampling, _: TokenDialogue(policy, sampling, [1]))
+    await talk(body, "abcd")
+    assert seeds[0] == seeds[1] and seeds[4] == seeds[5] and len(set(seeds)) == 6
 
 
 async def test_tokens_are_counted_as_a_call_has_them_and_a_model_is_found_by_its_name():

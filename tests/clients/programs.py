@@ -4,6 +4,7 @@ Only the model's own mistakes are caught, so an answer that a client refuses, or
 """
 
 import contextlib
+import itertools
 import os
 import sys
 from typing import Literal
@@ -22,36 +23,38 @@ class Result(pydantic.BaseModel):
     answer: Literal["41", "42"]
 
 
-def calculator(expression: Literal["6 * 7"]) -> str:
-    """Works out a product."""
-    return "42"
-
-
 async def agents_sdk(task, endpoint):
-    agent = agents.Agent(name="Sums", tools=[agents.function_tool(calculator)], output_type=Result)
-    config = agents.RunConfig(
-        model_provider=agents.OpenAIProvider(base_url=endpoint.base_url, api_key=endpoint.api_key)
-    )
+    @agents.function_tool
+    def calculator(expression: Literal["6 * 7"]) -> str:
+        """Works out a product."""
+        result["calls"] += 1
+        return "42"
+
+    agent, result = agents.Agent(name="Sums", tools=[calculator], output_type=Result), {"answer": "", "calls": 0}
+    provider = agents.OpenAIProvider(base_url=endpoint.base_url, api_key=endpoint.api_key)
     with contextlib.suppress(agents.MaxTurnsExceeded):
-        return (await agents.Runner.run(agent, task["question"], run_config=config, max_turns=3)).final_output.answer
+        run = await agents.Runner.run(agent, task["question"], run_config=agents.RunConfig(model_provider=provider))
+        result["answer"] = run.final_output.answer
+    return result
 
 
 async def with_pydantic_ai(task, endpoint):
     provider = OpenAIProvider(base_url=endpoint.base_url, api_key=endpoint.api_key)
     agent = pydantic_ai.Agent(infer_model(f"openai:{endpoint.model}", lambda _: provider), output_type=Result)
-    return (await agent.run(task["question"])).output.answer
+    return (await agent.run(task["question"])).output.model_dump()
 
 
 async def langchain(task, endpoint):
     model = ChatOpenAI(model=endpoint.model, base_url=endpoint.base_url, api_key=endpoint.api_key)
-    return (await model.with_structured_output(Result).ainvoke(task["question"])).answer
+    return (await model.with_structured_output(Result).ainvoke(task["question"])).model_dump()
 
 
 async def vercel(task, endpoint):
-    return (await run_command(["node", task["script"]], task, endpoint))["answer"]
+    return await run_command(["node", task["script"]], task, endpoint)
 
 
 CLIENTS = {"agents": agents_sdk, "pydantic-ai": with_pydantic_ai, "langchain": langchain}
+EPISODES = itertools.count()
 
 
 def note_other_hosts(event, arguments):
@@ -72,4 +75,7 @@ sys.addaudithook(note_other_hosts)
 
 
 async def solve(task, endpoint):
-    return float("42" in (await CLIENTS.get(task["client"], vercel)(task, endpoint) or ""))
+    """No two rewards are equal, so that every group is trained."""
+    result = await CLIENTS.get(task["client"], vercel)(task, endpoint)
+    calls = {task["client"]: result["calls"]} if "calls" in result else {}
+    return {"reward": ("42" in result["answer"]) + next(EPISODES) / 1000, "metrics": calls}

@@ -15,7 +15,7 @@ from tests.support.models import save_parrot
 HERE = Path(__file__).parent
 CLIENTS = ["agents", "pydantic-ai", "langchain", "vercel-openai", "vercel-anthropic"]
 CALL = '<tool_call>{"name": "calculator", "arguments": {"expression": "6 * 7"}}</tool_call>'
-GROUP = 4
+GROUP = 6
 
 
 @pytest.mark.slow
@@ -27,20 +27,27 @@ def test_each_client_trains_and_reaches_only_loopback(tmp_path, monkeypatch):
     subprocess.run(["npm", "install", "--ignore-scripts", "--no-audit", "--no-fund"], cwd=tmp_path, check=True)
     monkeypatch.setenv("OTHER_HOSTS", str(tmp_path / "other-hosts"))
     tasks = [{"question": "6 times 7?", "client": one, "script": f"{tmp_path}/vercel.mjs"} for one in CLIENTS]
-    (tmp_path / "tasks.json").write_text(json.dumps([task | {"data_source": task["client"]} for task in tasks]))
-    parrot = save_parrot(tmp_path / "parrot", [CALL, '{"answer": "42"}', '{"answer": "41"}'])
+    (tmp_path / "tasks.json").write_text(json.dumps(tasks))
+    parrot = save_parrot(tmp_path / "parrot", [CALL, f"{CALL}\n", '{"answer": "42"}', '{"answer": "41"}'])
     config = {
         "run": {"dir": str(run := tmp_path / "run")},
         "broker": "memory",
         "model": {"name": str(parrot)},
         "agent": {"run": f"{HERE}/programs.py:solve"},
         "data": {"train": str(tmp_path / "tasks.json")},
-        "rollout": {"group_size": GROUP, "max_prompt_length": 3000, "max_response_length": 3000, "max_staleness": 0},
+        "rollout": {
+            "group_size": GROUP,
+            "max_prompt_length": 3000,
+            "max_response_length": 3000,
+            "max_staleness": 0,
+            "retries": 0,
+        },
         "train": {"updates": 1, "groups_per_update": len(CLIENTS)},
     }
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
     stream_rl("train", tmp_path / "config.yaml")
     (row,) = metrics(run, "train")
     assert row["end_reasons"] == {"done": GROUP * len(CLIENTS)}
-    assert row["trained"] and row["logprob_gap"] < 1e-3
+    assert row["trained"] == len(CLIENTS) and row["logprob_gap"] < 1e-3
+    assert {client for client, calls in row["metrics"].items() if calls} == {"agents", *CLIENTS[-2:]}
     assert not (tmp_path / "other-hosts").exists()

@@ -13,7 +13,8 @@ globalThis.fetch = (url, options) => {
 
 const task = JSON.parse(readFileSync(0, "utf8"));
 const model = task.client === "vercel-openai" ? openai("stream-rl") : anthropic("stream-rl");
-const calculator = tool({ inputSchema: z.object({ expression: z.enum(["6 * 7"]) }), execute: async () => 42 });
+let calls = 0;
+const calculator = tool({ inputSchema: z.object({ expression: z.enum(["6 * 7"]) }), execute: async () => (calls++, 42) });
 const options = { model, tools: { calculator }, stopWhen: stepCountIs(2) };
 
 const first = await generateText({ ...options, prompt: task.question });
@@ -24,4 +25,4 @@ if (task.client === "vercel-openai") {
   const output = Output.object({ schema: z.object({ answer: z.enum(["41", "42"]) }) });
   answer = (await generateText({ model, output, prompt: task.question })).output.answer;
 }
-console.log(JSON.stringify({ answer }));
+console.log(JSON.stringify({ answer, calls }));

@@ -3,6 +3,7 @@
 import contextlib
 
 import openai
+import pydantic
 import pytest
 
 from stream_rl.batching.feedback.credit import Lineage
@@ -13,8 +14,8 @@ from stream_rl.gateway import responses
 from stream_rl.inspection.serving import read_serving
 from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.live_events import LIVE, Replied
-from tests.chat_api.support import user
-from tests.gateway.support import Link, assert_exact, records_in, say
+from tests.chat_api.support import VALIDATING, user
+from tests.gateway.support import Link, assert_exact, in_anthropic, records_in, say
 from tests.support.cluster import until
 
 
@@ -112,6 +113,23 @@ async def test_while_the_broker_is_away_only_the_gateway_that_has_a_response_goe
         link.fault = None
         await until(are_logged, 60)
         assert refusal.value.status_code == 503 and (await respond(second, after=last)).id
+
+
+async def test_a_typed_output_and_its_log_probabilities_in_both_providers_clients(served):
+    class Verdict(pydantic.BaseModel):
+        is_spam: bool
+
+    run, asked = served("rollout.max_prompt_length=1000"), {"model": "any", "input": "Hi", "text_format": Verdict}
+    async with run.learning(), run.gateway() as client, in_anthropic(client, **VALIDATING) as other:
+        whole = await client.responses.parse(**asked, include=["message.output_text.logprobs"])
+        async with client.responses.stream(**asked, top_logprobs=2) as stream:
+            streamed = await stream.get_final_response()
+        message = await other.messages.parse(model="any", max_tokens=60, messages=[user("Hi")], output_format=Verdict)
+    assert all(isinstance(one, Verdict) for one in (whole.output_parsed, streamed.output_parsed, message.parsed_output))
+    for response, alternatives in ((whole, 0), (streamed, 2)):
+        entries = response.output[0].content[0].logprobs
+        assert b"".join(bytes(entry.bytes) for entry in entries).decode() == response.output_text
+        assert max(len(entry.top_logprobs) for entry in entries) == alternatives
 
 
 async def test_calls_that_are_kept_out_are_counted_and_a_header_opts_in(served):

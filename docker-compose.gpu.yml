@@ -10,6 +10,7 @@ x-vllm: &vllm
   command: >-
     ${STREAM_RL_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct} --host 0.0.0.0 --port 8000 --dtype bfloat16
     --logprobs-mode processed_logprobs --scheduling-policy priority --gpu-memory-utilization 0.9
+    --structured-outputs-config.backend guidance
     ${STREAM_RL_VLLM_ARGS:-}
   environment:
     VLLM_SERVER_DEV_MODE: 1

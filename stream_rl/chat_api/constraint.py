@@ -6,7 +6,6 @@ afterwards too, and a reply with a call that does not fit is given as text, like
 """
 
 import json
-import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -16,12 +15,11 @@ from stream_rl.chat_api.calls import ApiError, Call
 from stream_rl.model.grammars import Grammar, GrammarError
 from stream_rl.rollout.chat_format import Message
 from stream_rl.rollout.dialogue import TokenPolicy
-from stream_rl.tools.formats.grammar import ReplyGrammar, Schema, json_grammar
+from stream_rl.tools.formats.grammar import TAG, ReplyGrammar, Schema, json_grammar
 
 LARGEST_SCHEMAS, DEEPEST_SCHEMA = 2**17, 32
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"additionalProperties": False}
-_TAG = re.compile(r"<[^<>]+>|\[\w+\]")
 
 
 class Constraint:
@@ -126,7 +124,7 @@ def _faults_in(value: Any, special: Collection[str], depth: int = 1) -> Iterator
             yield "a $ref may point only into the schema itself, since nothing is fetched"
         forced = json.dumps([*value, *(value[key] for key in ("enum", "const") if key in value)], ensure_ascii=False)
         # llguidance would force the token in the place of its text, and then fail on it.
-        yield from (f"it spells the control token {tag}" for tag in _TAG.findall(forced) if tag in special)
+        yield from (f"it spells the control token {tag}" for tag in TAG.findall(forced) if tag in special)
         for item in value.values():
             yield from _faults_in(item, special, depth + 1)
 

@@ -32,7 +32,7 @@ def fault_in(grammar: str) -> str:
         print(json.dumps(grammar), file=child.stdin, flush=True)
         if answer := child.stdout.readline():
             return str(json.loads(answer))
-        child.communicate()
+        child.wait()
         return f"it is too complex to compile within {_SECONDS} s and {_MEMORY >> 20} MB, or its references go too deep"
 
 
@@ -46,7 +46,8 @@ def _child() -> "subprocess.Popen[str]":
     """It ends when its input does. In a session of its own, it gets no interrupt that is meant for its parent."""
     pipe, nowhere, command = subprocess.PIPE, subprocess.DEVNULL, [sys.executable, "-P", __file__]
     child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=nowhere, text=True, start_new_session=True)
-    atexit.register(child.__exit__, None, None, None)
+    atexit.register(child.communicate)
+    atexit.register(child.kill)  # this runs first. A fork in a user's code may hold its input open.
     return child
 
 

@@ -182,7 +182,7 @@ class TokenDialogue:
                 sampling=wishes.sampling or self.sampling,
                 seed=wishes.seed or (*self._request.seed, number),
                 watch=watch,
-                held_to=wishes.grammar and HeldTo(wishes.grammar, self.policy.special_ends),
+                held_to=HeldTo(wishes.grammar, self.policy.special_ends) if wishes.grammar else None,
                 alternatives=wishes.alternatives,
             )
             began = asyncio.get_running_loop().time()

@@ -52,7 +52,7 @@ class VllmServer:
             "dtype": dtype,
             "max-model-len": max_length,
             "logprobs-mode": "processed_logprobs",
-            "structured-outputs-config": '{"backend": "guidance"}',
+            "structured-outputs-config.backend": "guidance",
             "scheduling-policy": "priority",
             "tensor-parallel-size": rollout.tensor_parallel,
             "gpu-memory-utilization": (rollout.gpu_memory or on_gpu * _GPU_MEMORY) / servers,

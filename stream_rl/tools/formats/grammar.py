@@ -13,6 +13,10 @@ from typing import Any
 from stream_rl.tools.formats.replies import Syntax
 
 Schema = Mapping[str, Any]
+TAG = re.compile(r"<[^<>]+>|\[\w+\]")
+"""It finds the texts that may be special tokens."""
+# xgrammar refuses the flag in this, so a vLLM server that picks its own backend falls back to llguidance.
+_TEXT = "TEXT: /(?s:.+)/"
 # These replace any options in the schema, with which it could have keywords ignored.
 _OPTIONS = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}}
 # The lexer takes the longest match and never goes back. So a call that begins as JSON does is cut where JSON is.
@@ -62,7 +66,7 @@ class ReplyGrammar:
 
     def _whole(self, body: str) -> str:
         rules = "".join(f"{name}{rule}\n" for rule, name in self._rules.items())
-        return f"start: {body} {_tokens(self._ends)}\n{rules}TEXT: /(?s:.+)/\n"
+        return f"start: {body} {_tokens(self._ends)}\n{rules}{_TEXT}\n"
 
     def _rule(self, body: str, options: str = "") -> str:
         return self._rules.setdefault(f"{options}: {body}", f"r{len(self._rules)}")
@@ -76,11 +80,9 @@ class ReplyGrammar:
     def _call(self, written: str) -> str:
         """The rest of one call, of whose opening all up to and with `written` is there."""
         syntax, ways = self._syntax, []
+        unchecked = "" if syntax.has_json_arguments else self._until(syntax.closing)
         for name, schema in self._arguments.items():
-            if syntax.has_json_arguments:
-                rest = f'" "? {self._rule(_json(schema))} {self._literal(syntax.closing)}'
-            else:
-                rest = self._until(syntax.closing)
+            rest = unchecked or f'" "? {self._rule(_json(schema))} {self._literal(syntax.closing)}'
             openings = (text[text.index(written) + len(written) :] for text in syntax.openings(name) if written in text)
             ways += [f"{self._literal(opening)} {rest}" for opening in openings]
         return self._rule(" | ".join(ways))
@@ -98,7 +100,7 @@ class ReplyGrammar:
         return f"{self._rule(f'TEXT? {_tokens(others)}')}*" if others else ""
 
     def _literal(self, text: str) -> str:
-        tags = sorted((tag for tag in self._special if tag in text), key=len, reverse=True)
+        tags = [tag for tag in TAG.findall(text) if tag in self._special]
         parts = re.split(f"({'|'.join(map(re.escape, tags)) or '(?!)'})", text)
         return " ".join(
             _tokens([self._special[part]]) if index % 2 else " ".join(map(_lexeme, _LEXEME.findall(part)))

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 
@@ -91,6 +92,13 @@ def test_the_feedback_benchmark_scores_a_run_that_used_all_its_feedback(tmp_path
     *points, summary = map(json.loads, printed.splitlines())
     assert [point["calls"] for point in points] == [32, 40] and summary["curve"] == [0.5, 0.5]
     assert summary["feedback"]["used"] == 40 and not summary["breaches"]
+
+
+def test_the_feedback_benchmark_takes_json_in_either_spacing_as_its_label(load):
+    feedback = load("feedback")
+    texts = ['{"label":"bug"}', '{"label": "bug"}', '{"label": "fee"}', '{"label": "bug"', None]
+    reply = SimpleNamespace(choices=[SimpleNamespace(message=SimpleNamespace(content=text)) for text in texts])
+    assert feedback.says(reply, feedback.as_json("bug")) == [True, True, False, False, False]
 
 
 @pytest.mark.slow

@@ -55,9 +55,7 @@ def render() -> dict[str, str]:
         archive.archive_of(f"RUN{suffix}"): {"partitions": 1, "settings": dict(archive.SETTINGS)}
         for suffix in archive.SUFFIXES
     }
-    note = (
-        "# Written by scripts/export_topics.py. The first erasure creates these, with the retention of their topics.\n"
-    )
+    note = "# Written by scripts/export_topics.py. The first erasure creates these, with their topics' retention.\n"
     return files | {
         "topics.yaml": heading + yaml.safe_dump(listing, sort_keys=False),
         "archives.yaml": note + yaml.safe_dump(archives, sort_keys=False),

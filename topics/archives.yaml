@@ -1,4 +1,4 @@
-# Written by scripts/export_topics.py. The first erasure creates these, with the retention of their topics.
+# Written by scripts/export_topics.py. The first erasure creates these, with their topics' retention.
 RUN.live.archive:
   partitions: 1
   settings:

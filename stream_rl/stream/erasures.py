@@ -130,7 +130,7 @@ class Erasures:
         return erasures
 
     async def read_on(self, log: Log) -> None:
-        async for records in read_all(log, self._topic, {0: self.next_offset}):
+        async for records in read_all(log, self._topic, {0: self.next_offset}, skip_deleted=True):
             self.add(records)
 
     def add(self, records: Iterable[Record]) -> None:

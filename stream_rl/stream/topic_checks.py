@@ -22,7 +22,7 @@ async def warn_of_weak_topics(log: Log, config: Config) -> None:
     if config.broker in LOCAL_BROKERS or not isinstance(log, KafkaLog):
         return
     topics, found = Topics(config.run.name), defaultdict(list)
-    timed = [topics.live, topics.rewards]
+    timed = [topics.live, topics.rewards, topics.erasures]
     for report in await log.describe_topics([topics.tasks, topics.ready, topics.steps, topics.weights, *timed]):
         for weakness in weaknesses(report):
             found[weakness].append(report.name)

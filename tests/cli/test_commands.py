@@ -105,7 +105,7 @@ def test_no_process_outlives_an_interrupt_or_a_kill_and_the_run_resumes(config_f
 @pytest.mark.fresh_processes
 def test_services_started_by_hand(config_file, broker, tmp_path):
     common = [config_file, f"broker={broker}", "data.train=null", "train.updates=4"]
-    assert len(json.loads(stream_rl("topics", *common, "--json").stdout)) == 9
+    assert len(json.loads(stream_rl("topics", *common, "--json").stdout)) == 10
     publish = ["publish", config_file, tmp_path / "tasks.jsonl", f"broker={broker}"]
     assert "Published 10 tasks" in stream_rl(*publish).stdout
     assert "10 were already there" in stream_rl(*publish).stdout

@@ -47,17 +47,18 @@ class Eraser:
                 erasures.add(records := await reader.poll(1.0))
                 self._is_woken |= bool(records)
                 is_asked = any(erasure.done is None for erasure in erasures.open)
-                if self._is_woken and erasures.requests and (is_asked or now() >= rested_at):
-                    self._is_woken, began = False, now()
-                    await self._try_once()
+                has_rested = now() >= rested_at
+                if erasures.requests and (is_asked or (self._is_woken and has_rested)):
+                    self._is_woken, began = not has_rested, now()
+                    await self._try_once(has_rested)
                     rested_at = max(rested_at, now() + _REST * (now() - began))
 
-    async def run_once(self) -> None:
+    async def run_once(self, *, looks_for_late_records: bool = True) -> None:
         """Return once all that the log held is erased. Raise FencedError if another eraser takes over."""
         erasures = await Erasures.read(self._log, self._topics)
         if not erasures.requests:
             return
-        late = None if erasures.open else await self._first_late_finding(erasures)
+        late = await self._first_late_finding(erasures) if looks_for_late_records and not erasures.open else None
         if erasures.open:
             erasures = await retry(lambda: self._sweep(late), TimeoutError)
         await self._forget_once(erasures)
@@ -84,9 +85,9 @@ class Eraser:
             await self._forget(erasures)
             self._size_when_forgotten = size
 
-    async def _try_once(self) -> None:
+    async def _try_once(self, has_rested: bool) -> None:
         try:
-            await self.run_once()
+            await self.run_once(looks_for_late_records=has_rested)
         except OutageError:
             raise
         except FencedError:

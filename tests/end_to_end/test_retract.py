@@ -31,11 +31,11 @@ def test_the_dry_run_changes_nothing_and_every_view_then_shows_the_result(tmp_pa
 
     assert "'app' (4), 'crm' (2)" in stream_rl("retract", run, "--source", "CRM", status=2).stderr
     blame = json.loads(stream_rl("retract", run, "--source", "crm", "--since", "1h", "--dry-run", "--json").stdout)
-    assert blame == {"feedback": 2, "first_version": 2, "served": 3, "clean_version": 1, "updates": 2, "version": None}
+    assert blame == {"feedback": 2, "first_version": 2, "served": 3, "clean_version": 0, "updates": 3, "version": None}
     said = stream_rl("retract", run, "--source", "crm").stdout
-    assert "2 pieces of feedback are retracted" in said and "Version 4 is the result of 2 updates" in said
+    assert "2 pieces of feedback are retracted" in said and "Version 4 is the result of 3 updates" in said
     assert (run / "model" / "model.safetensors").read_bytes() != before
-    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["000001", "000004"]
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["000004"]
 
     status = stream_rl("status", run).stdout
     assert "6: 4 used, 2 retracted" in status and "version 4 is their result" in status

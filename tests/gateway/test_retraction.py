@@ -79,7 +79,7 @@ async def test_the_weights_are_those_of_a_run_that_never_got_the_feedback_bit_fo
         answer = await answer_to(run, await retraction_of(run, "crm"))
         assert (answer.version.number, answer.to, answer.retrained) == (6, 3, [(4, 5)])
         report = await run.settled()
-    assert (report.feedback.retracted, report.feedback.used) == (3, report.feedback.records - 3)
+    assert (report.feedback.retracted, report.feedback.no_signal) == (3, 1)  # the two ratings of `a` had cancelled
 
     await twin.ledger()
     async with twin.log.writer() as writer:

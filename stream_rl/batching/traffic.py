@@ -56,6 +56,8 @@ class TrafficSettings(NamedTuple):
     encode_correction: EncodeCorrection
     index_folder: Path | None
     """Without one, the index is a temporary file."""
+    report: Path | None = None
+    """It may show erased conversations."""
 
 
 class _Next(NamedTuple):
@@ -199,6 +201,8 @@ class TrafficSource:
 
     async def _forget_erased(self, erasures: Erasures) -> None:
         self._indexer.erasures, self._looked_at = erasures, None
+        if erasures.open and self._settings.report:
+            self._settings.report.unlink(missing_ok=True)
         if erasures.requests:
             self._index.erase(erasures.replies, erasures.feedback)
             self._waiting.look_again(erasures.feedback)

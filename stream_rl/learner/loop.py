@@ -134,7 +134,8 @@ class Learner:
         self._requests = RequestReader(self._leader, backend)
         self._recovery = Recovery(config.algorithm, config.train, self._leader, backend, reporter, encode_correction)
         sampling = Sampling(config.rollout.temperature)
-        self._traffic = TrafficSettings(config.serve, config.train.batch_timeout, sampling, encode_correction, index)
+        timeout, report = config.train.batch_timeout, RunFolder(config).report if index else None
+        self._traffic = TrafficSettings(config.serve, timeout, sampling, encode_correction, index, report)
         self._updating = asyncio.Lock()
         """It is held from the start of an update until that has been handed over and any checkpoint is saved."""
         self._may_save = False

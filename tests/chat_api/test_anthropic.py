@@ -1,9 +1,10 @@
 import anthropic
 import pytest
 
-from tests.chat_api.support import ADD, ANTHROPIC_TOOLS, HI, TIMES, TOOLS, talk, user
+from tests.chat_api.support import ADD, ANTHROPIC_TOOLS, HI, TIMES, TOOLS, WITH_TOOLS, talk, user
 
 THINKING = {"type": "enabled", "budget_tokens": 1024}
+SWITCHED = WITH_TOOLS + "{% if enable_thinking is false %}<think></think>{% endif %}"
 
 
 def results_of(message, *texts):
@@ -31,7 +32,7 @@ async def test_parallel_calls_with_reasoning_and_results_in_another_order(stream
         last = await ask(client, [*HI, {"role": "assistant", "content": first.content}, results])
         assert (last.stop_reason, last.content[0].text, last.usage.output_tokens) == ("end_turn", "It is 42.", 10)
 
-    played = await talk(body, [f"<think>Hm.</think>Let me see.{ADD}{TIMES}", "It is 42."], pause=0.002)
+    played = await talk(body, [f"<think>Hm.</think>Let me see.{ADD}{TIMES}", "It is 42."], SWITCHED, pause=0.002)
     assert played.logs_each_token_once() and played.prompts[1].index("total") < played.prompts[1].index("product")
 
 

@@ -32,8 +32,9 @@ async def agents_sdk(task, endpoint):
 
     agent, result = agents.Agent(name="Sums", tools=[calculator], output_type=Result), {"answer": "", "calls": 0}
     provider = agents.OpenAIProvider(base_url=endpoint.base_url, api_key=endpoint.api_key)
+    config = agents.RunConfig(model_provider=provider)
     with contextlib.suppress(agents.MaxTurnsExceeded):
-        run = await agents.Runner.run(agent, task["question"], run_config=agents.RunConfig(model_provider=provider))
+        run = await agents.Runner.run(agent, task["question"], run_config=config, max_turns=3)
         result["answer"] = run.final_output.answer
     return result
 
@@ -57,8 +58,13 @@ CLIENTS = {"agents": agents_sdk, "pydantic-ai": with_pydantic_ai, "langchain": l
 EPISODES = itertools.count()
 
 
-def note_other_hosts(event, arguments):
-    """It also stops the attempt, but a client might swallow that error."""
+def note(fault):
+    """A client may swallow an error, and a worker tries a failed episode again."""
+    with open(os.environ["CLIENT_FAULTS"], "a") as file:
+        print(fault, file=file)
+
+
+def refuse_other_hosts(event, arguments):
     if event == "socket.getaddrinfo":
         host = arguments[0]
     elif event == "socket.connect" and isinstance(arguments[1], tuple):
@@ -66,16 +72,19 @@ def note_other_hosts(event, arguments):
     else:
         return
     if host not in ("127.0.0.1", b"127.0.0.1", "localhost"):
-        with open(os.environ["OTHER_HOSTS"], "a") as file:
-            print(host, file=file)
-        raise PermissionError(f"{host} is not on loopback")
+        note(fault := f"{host} is not on loopback")
+        raise PermissionError(fault)
 
 
-sys.addaudithook(note_other_hosts)
+sys.addaudithook(refuse_other_hosts)
 
 
 async def solve(task, endpoint):
     """No two rewards are equal, so that every group is trained."""
-    result = await CLIENTS.get(task["client"], vercel)(task, endpoint)
+    try:
+        result = await CLIENTS.get(task["client"], vercel)(task, endpoint)
+    except Exception as error:
+        note(f"{task['client']}: {error!r}")
+        raise
     calls = {task["client"]: result["calls"]} if "calls" in result else {}
     return {"reward": ("42" in result["answer"]) + next(EPISODES) / 1000, "metrics": calls}

@@ -40,8 +40,9 @@ class Link:
         await until(lambda: self.fault != "hangs")
         offsets = await self.inner.write(messages)
         await asyncio.sleep(2 * (self.fault == "is slow"))
-        if self.fault == "loses acks":
+        if self.fault == "loses acks" and messages[0].key:
             await asyncio.Future()
+        await until(lambda: self.fault != "loses acks")  # a new connection's tick has no deadline of its own
         return offsets
 
 

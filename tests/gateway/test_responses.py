@@ -5,6 +5,7 @@ import contextlib
 import openai
 import pydantic
 import pytest
+from msgspec.structs import replace
 
 from stream_rl.batching.feedback.credit import Lineage
 from stream_rl.batching.feedback.index import Index
@@ -12,10 +13,11 @@ from stream_rl.batching.feedback.matching import Matcher
 from stream_rl.broker.log import OutageError
 from stream_rl.gateway import responses
 from stream_rl.inspection.serving import read_serving
-from stream_rl.stream.ledger import Ledger
+from stream_rl.inspection.terminal import status_text
 from stream_rl.stream.live_events import LIVE, Replied
 from tests.chat_api.support import VALIDATING, user
 from tests.gateway.support import Link, assert_exact, in_anthropic, records_in, say
+from tests.inspection.test_promotion import status_of
 from tests.support.cluster import until
 
 
@@ -141,6 +143,7 @@ async def test_calls_that_are_kept_out_are_counted_and_a_header_opts_in(served):
             await say(client, "Secret", store=False)
             logged = await respond(client, store=False, extra_headers={"X-Store": "true"})
         assert (await run.audit()).breaches == []
-    serving = await read_serving(run.log, run.topics, Ledger(run.topics.weights))
+    serving = await read_serving(run.log, run.topics, await run.ledger())
     assert (serving.kept_out, serving.requests) == (3, 1) and "Secret" not in repr(run.log._topics)
     assert [reply.reply for reply in await run.replies()] == [logged.id]
+    assert "3 of the last 4 calls" in status_text(replace(await status_of(run), serving=serving)).plain

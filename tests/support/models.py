@@ -69,7 +69,7 @@ def stock_logprobs(model, tokens, temperature=1.0):
     return logprobs.gather(1, ids[0, 1:, None])[:, 0]
 
 
-def save_parrot(folder, replies):
+def save_parrot(folder, replies, ends_after=()):
     """A real model whose every reply is one of these, drawn evenly. Each reply is one token, and the end follows it."""
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(replies)
@@ -80,6 +80,7 @@ def save_parrot(folder, replies):
     embedding, head = model.model.embed_tokens.weight.zero_(), model.lm_head.weight.zero_()
     # They are large, or the layers would outweigh them after a few updates, and replies would no longer end.
     embedding[:, 0], embedding[spoken, 0], embedding[spoken, 1] = 100, 0, 100
+    embedding[tokenizer.convert_tokens_to_ids(list(ends_after)), :2] = torch.tensor([0.0, 100.0])
     head[spoken, 0] = head[END, 1] = 5
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -39,7 +39,7 @@ class _ToolChoice(_Tool):
 
 class _ResponseFormat(msgspec.Struct):
     type: str = "text"
-    json_schema: Format = msgspec.field(default_factory=Format)
+    json_schema: Format | None = None
 
 
 class _StreamOptions(msgspec.Struct):
@@ -71,7 +71,8 @@ async def read(body: bytes, recall: Recall) -> Call:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
     allowed, must_call = _choice(request.tool_choice)
     offer = Offer.of([_function_of(tool, "tools") for tool in request.tools or ()], allowed)
-    form = request.response_format or _ResponseFormat()
+    wrapper = request.response_format or _ResponseFormat()
+    form = msgspec.structs.replace(wrapper.json_schema or Format(), type=wrapper.type)
     return Call(
         messages=read_messages(request.messages, _ROLES),
         tools=offer.tools,
@@ -84,7 +85,7 @@ async def read(body: bytes, recall: Recall) -> Call:
         stream=bool(request.stream),
         shows_usage=bool(request.stream_options and request.stream_options.include_usage),
         may_be_logged=request.store is not False,
-        output_schema=output_schema(msgspec.structs.replace(form.json_schema, type=form.type), "response_format"),
+        output_schema=output_schema(form, "response_format"),
         top_logprobs=(request.top_logprobs or 0) if request.logprobs else None,
         template_options=request.template_options(request.reasoning_effort),
         ignored=ignored,

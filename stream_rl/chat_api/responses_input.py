@@ -74,7 +74,7 @@ async def _referred_to(id: str, recall: Recall) -> Message:
 
 def _append(messages: list[Message], part: Message) -> None:
     """A reply's items come in any order, but text without calls ends it unless a call follows."""
-    last = messages[-1] if messages else {"role": None}
+    last: Message = messages[-1] if messages else {"role": None}
     has_ended = last.get("content") and "tool_calls" not in last and "tool_calls" not in part
     if part["role"] != "assistant" or last["role"] != "assistant" or has_ended:
         messages.append(part)

@@ -66,7 +66,7 @@ class Events:
         if self._kind == "reasoning":
             yield from self._close(_reasoning(self._receipt, self._thought))
         self._index, self._kind = self._index + 1, item["type"]
-        empty = {"status": "in_progress"} | ({"content": []} if "content" in item else {"arguments": ""})
+        empty: _Item = {"status": "in_progress", **({"content": []} if "content" in item else {"arguments": ""})}
         yield self._event("response.output_item.added", output_index=self._index, item=item | empty)
         for part in item.get("content", ()):
             yield self._in_part("content_part.added", item, part=part | {"text": ""})
@@ -93,7 +93,7 @@ class Events:
 
 def _envelope(call: Call, receipt: Receipt, status: str) -> dict[str, Any]:
     head = {"id": receipt.id, "object": "response", "created_at": receipt.created, "model": MODEL, "status": status}
-    nothing_yet = {"output": [], "error": None, "incomplete_details": None, "usage": None}
+    nothing_yet: _Item = {"output": [], "error": None, "incomplete_details": None, "usage": None}
     return head | receipt.fingerprint | call.echo | {"store": call.may_be_logged} | nothing_yet
 
 

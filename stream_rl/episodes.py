@@ -15,6 +15,8 @@ TOKEN = np.dtype("<u4")
 LOGPROB = np.dtype("<f4")
 Objective = Literal["reinforce", "imitate"]
 """How an episode is trained: by its advantage, or by cross-entropy on what it said."""
+NO_VERSION = -1
+"""The version of a step that this run did not draw, such as an imported one. It has no log-probabilities either."""
 MAX_TRIES = 3
 """How often an episode that fails is tried, and how many workers may die on one group."""
 _ROUNDING = 1e-9

@@ -65,9 +65,7 @@ def read_demonstrations(path: Path, encoding: str | None = None) -> list[bytes]:
     padding = Padding(row for _, row in rows)
     for where, row in rows:
         try:
-            tools = _tools_in(_columns(padding.without(row, {})))
-            parameters = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
-            demonstration = demonstration_in(padding.without(row, parameters))
+            demonstration = demonstration_in(without_padding(row, padding))
             demonstrations.append(encoded := msgspec.json.encode(demonstration))
             if len(encoded) > MAX_TASK_BYTES:
                 what = "the conversation" + " with its 'exact_tokens'" * bool(demonstration.exact_tokens)
@@ -77,13 +75,18 @@ def read_demonstrations(path: Path, encoding: str | None = None) -> list[bytes]:
     return demonstrations
 
 
+def without_padding(row: Mapping[str, Any], padding: Padding) -> dict[str, Any]:
+    tools = _tools_in(columns_in(padding.without(row, {})))
+    return padding.without(row, {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools})
+
+
 def demonstration_in(row: Mapping[str, Any]) -> Demonstration:
-    columns = _columns(row)
+    columns = columns_in(row)
     exact = _exact_tokens_in(columns)
     if whole := next((key for key in ("messages", "conversations", "conversation") if key in columns), None):
         prompt, rest = [], list_in(columns[whole], f"'{whole}'")
     elif {"prompt", "completion"} <= columns.keys():  # only the completion is imitated, as in TRL
-        prompt, rest = _turns(columns, "prompt", "user"), _turns(columns, "completion", "assistant")
+        prompt, rest = turns_in(columns, "prompt", "user"), turns_in(columns, "completion", "assistant")
     elif exact:
         return Demonstration([], [], [], exact)
     else:
@@ -106,7 +109,7 @@ def demonstration_in(row: Mapping[str, Any]) -> Demonstration:
     return Demonstration(messages, _tools_in(columns), trained, exact)
 
 
-def _columns(row: Mapping[str, Any]) -> dict[str, Any]:
+def columns_in(row: Mapping[str, Any]) -> dict[str, Any]:
     return {key.strip().lower(): value for key, value in row.items() if is_given(value)}
 
 
@@ -117,7 +120,7 @@ def _exact_tokens_in(columns: Mapping[str, Any]) -> ExactTokens | None:
         raise TaskError(f"'exact_tokens' is not as `inspect --json` wrote it ({error}). Remove it") from None
 
 
-def _turns(columns: Mapping[str, Any], key: str, role: str) -> list[Any]:
+def turns_in(columns: Mapping[str, Any], key: str, role: str) -> list[Any]:
     """A prompt or a completion is one message's content, or messages, which a table's cell holds as text."""
     value = columns[key]
     if isinstance(value, str) and all(re.search(sign, value, re.IGNORECASE) for sign in _SIGNS_OF_MESSAGES):

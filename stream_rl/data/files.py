@@ -20,6 +20,7 @@ _GZIP_MAGIC = b"\x1f\x8b"
 # Text packs about 5 to 1, and a gzip bomb 1,000 to 1. A small file does no harm at any ratio.
 _MAX_GZIP_RATIO = 100
 _HARMLESS_BYTES = 2**27
+_PARQUET_ROWS = 1024
 
 
 class Row(NamedTuple):
@@ -32,6 +33,11 @@ def read_file(path: Path, encoding: str | None = None, advice: str = SET_ENCODIN
 
     `encoding` is for text that is not Unicode, and `advice` tells the user what to do if the text does not decode.
     """
+    return _all(str(path), stream_file(path, encoding, advice))
+
+
+def stream_file(path: Path, encoding: str | None = None, advice: str = SET_ENCODING) -> Iterator[Row | InputError]:
+    """The same rows one at a time. A fault that spoils only its own row comes in that row's place."""
     name = str(path)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     try:
@@ -44,11 +50,13 @@ def read_file(path: Path, encoding: str | None = None, advice: str = SET_ENCODIN
             # The content decides, because a browser may unpack a download and keep its name.
             stream = _unpacked(name, file, path.stat().st_size) if file.peek().startswith(_GZIP_MAGIC) else file
             if suffix == ".parquet":
-                return _rows(name, _parquet_rows(name, stream))
-            if suffix in _TABLE_DELIMITERS:
+                yield from _rows(name, _parquet_rows(name, stream))
+            elif suffix in _TABLE_DELIMITERS:
                 blocks = text_blocks(name, stream, encoding, advice)
-                return _rows(name, table_rows(name, blocks, _TABLE_DELIMITERS[suffix]))
-            return read_json_stream(name, stream, encoding, advice)
+                yield from _rows(name, table_rows(name, blocks, _TABLE_DELIMITERS[suffix]))
+            else:
+                values = json_rows(name, text_blocks(name, stream, encoding, advice))
+                yield from _rows(name, values, can_go_on=suffix != ".json")
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise InputError(f"{name} is a damaged gzip file: {error}.") from None
     except OSError as error:
@@ -59,17 +67,26 @@ def read_json_stream(
     name: str, stream: IO[bytes], encoding: str | None = None, advice: str = SET_ENCODING
 ) -> list[Row]:
     """The rows of a JSON array of objects, or of objects one after another, such as standard input holds."""
-    return _rows(name, json_rows(name, text_blocks(name, stream, encoding, advice)))
+    return _all(name, _rows(name, json_rows(name, text_blocks(name, stream, encoding, advice))))
 
 
-def _rows(name: str, values: Iterator[tuple[str, object]]) -> list[Row]:
+def _rows(name: str, values: Iterator[tuple[str, object]], *, can_go_on: bool = True) -> Iterator[Row | InputError]:
+    for place, value in values:
+        if isinstance(value, InputError) and not can_go_on:
+            raise value
+        try:
+            yield value if isinstance(value, InputError) else Row(f"{name}, {place}", as_task(value))
+        except TaskError as error:
+            yield InputError(f"{name}, {place}: {error}.")
+
+
+def _all(name: str, found: Iterator[Row | InputError]) -> list[Row]:
     rows = []
     try:
-        for place, value in values:
-            try:
-                rows.append(Row(f"{name}, {place}", as_task(value)))
-            except TaskError as error:
-                raise InputError(f"{name}, {place}: {error}.") from None
+        for row in found:
+            if isinstance(row, InputError):
+                raise row
+            rows.append(row)
     except MemoryError:
         rows.clear()  # the message needs some memory too
         raise InputError(f"{name} does not fit in this process's memory limit. Use a part of the file.") from None
@@ -95,15 +112,15 @@ def _parquet_rows(name: str, stream: IO[bytes]) -> Iterator[tuple[str, object]]:
     import pyarrow
     import pyarrow.parquet
 
-    content = io.BytesIO(stream.read())
+    content = io.BytesIO(stream.read()) if isinstance(stream, gzip.GzipFile) else stream  # gzip is slow to seek
     try:
-        table = pyarrow.parquet.ParquetFile(content).read()
-        rows = table.to_pylist(maps_as_pydicts="lossy")
-        if "arrow.json" in str(kind := pyarrow.struct(table.schema)):
-            rows = [_with_json_decoded(row, kind) for row in rows]
+        file = pyarrow.parquet.ParquetFile(content, buffer_size=2**20, pre_buffer=False)
+        has_json = "arrow.json" in str(kind := pyarrow.struct(file.schema_arrow))
+        batches = file.iter_batches(_PARQUET_ROWS, use_threads=False)
+        for index, row in enumerate((row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy")), 1):
+            yield f"row {index}", _with_json_decoded(row, kind) if has_json else row
     except (pyarrow.ArrowException, OSError, ValueError, RecursionError) as error:
         raise InputError(f"{name} is not a readable Parquet file: {error}") from None
-    yield from ((f"row {index}", row) for index, row in enumerate(rows, 1))
 
 
 def _with_json_decoded(value: Any, kind: Any) -> Any:

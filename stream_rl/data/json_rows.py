@@ -1,5 +1,6 @@
 """Reads JSON and JSON Lines. An array is read item by item, so the limit is on one row and not on one line."""
 
+import copy
 import json
 import re
 from collections.abc import Iterator
@@ -12,15 +13,28 @@ _DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 
 
+class _InvalidError(InputError):
+    pass
+
+
 def json_rows(name: str, blocks: Iterator[str]) -> Iterator[tuple[str, object]]:
-    """Each value of the text, or each item of a value that is an array, with the place where it stands."""
+    """Each value of the text, or each item of a value that is an array, with the place where it stands.
+
+    A value that is not valid comes as an InputError. To go on after that is right only if each has a line of its own.
+    """
     cursor = _Cursor(name, blocks)
     while first := cursor.peek():
         place = f"line {cursor.line}"
         if first == "[":
             yield from ((f"{place}, item {number}", item) for number, item in enumerate(_items(cursor), 1))
+            continue
+        try:
+            value = cursor.value()
+        except _InvalidError as error:
+            yield place, error
+            cursor.skip_line()
         else:
-            yield place, cursor.value()
+            yield place, value
 
 
 def _items(cursor: "_Cursor") -> Iterator[object]:
@@ -65,18 +79,23 @@ class _Cursor:
                 value, end = _DECODER.raw_decode(self._text, self._position)
             except json.JSONDecodeError as error:
                 if not self._read_more_of_line(error.pos):
-                    self._move_to(error.pos)
-                    raise self.invalid(error.msg) from None
+                    (at_the_fault := copy.copy(self))._move_to(error.pos)
+                    raise at_the_fault.invalid(error.msg) from None
             except (RecursionError, ValueError):
                 if not self._read_more_of_line(self._position):
                     cause = "a value is nested too deeply, or a number is too long"
-                    raise InputError(f"{self._name}, line {self.line}: {cause}.") from None
+                    raise _InvalidError(f"{self._name}, line {self.line}: {cause}.") from None
             else:
                 self._move_to(end)
                 return value
 
     def invalid(self, cause: str) -> InputError:
-        return InputError(f"{self._name}, line {self.line}, column {self._column}: this is not valid JSON ({cause}).")
+        place = f"{self._name}, line {self.line}, column {self._column}"
+        return _InvalidError(f"{place}: this is not valid JSON ({cause}).")
+
+    def skip_line(self) -> None:
+        """After a fault, whose line has been read to its end."""
+        self._move_to(self._text.find("\n", self._position) + 1 or len(self._text))
 
     def _read_more_of_line(self, fault: int) -> bool:
         """A fault in a line that has not yet ended may be only the place where a block was cut."""

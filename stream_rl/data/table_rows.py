@@ -21,64 +21,76 @@ _Rows = list[tuple[int, list[str]]]
 
 
 def table_rows(name: str, blocks: Iterator[str], usual_delimiter: str) -> Iterator[tuple[str, object]]:
-    """Each row under the header, with the place where it stands. The file's suffix gives the usual delimiter."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_TASK_BYTES))
-    lines = _lines(name, blocks)
-    _blank_out_fence(lines)
-    if hint := re.fullmatch(r'"?sep=(.)"?\n', lines[0]):  # Excel's way to name the delimiter
-        lines[0], delimiter = "\n", hint[1]
-    else:
-        delimiter = _choose_delimiter(name, lines, usual_delimiter)
-    if not (rows := list(_cells(lines, delimiter))):
-        return
-    last_line, last_cells = rows[-1]
-    if not last_cells:
-        raise InputError(
-            f"{name}, line {last_line}: the quotes do not match up, "
-            f"or a cell is over the limit of {csv.field_size_limit():,} characters."
-        )
+    """Each row under the header, with the place where it stands. The file's suffix gives the usual delimiter.
 
-    start = _header_index([cells for _, cells in rows[:_TITLE_ROWS]])
+    A row of the wrong width comes as an InputError.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_TASK_BYTES))
+    first = next(lines := _lines(name, blocks))
+    if hint := re.fullmatch(r'"?sep=(.)"?\n', first):  # Excel's way to name the delimiter
+        lines, delimiter = itertools.chain(["\n"], lines), hint[1]
+    else:
+        lines = iter(_without_fence([first, *lines])) if first.startswith("```") else itertools.chain([first], lines)
+        lines, sampled = itertools.tee(lines)
+        delimiter = _choose_delimiter(name, sampled, usual_delimiter)
+        del sampled  # or it would hold on to every line
+    rest = _readable(name, _cells(lines, delimiter))
+    if not (rows := list(itertools.islice(rest, _TITLE_ROWS))):
+        return
+
+    start = _header_index([cells for _, cells in rows])
     header_line, header = rows[start][0], [cell.strip() for cell in rows[start][1]]
     if repeated := [column for column, count in Counter(header).items() if column and count > 1]:
         raise InputError(f"{name}, line {header_line}: the header has the column '{repeated[0]}' twice.")
     needed = max(index for index, column in enumerate(header) if column) + 1
-    for line, cells in rows[start + 1 :]:
+    for line, cells in itertools.chain(rows[start + 1 :], rest):
         if [cell.strip() for cell in cells] == header:
             continue  # files that were joined end to end
         if len(cells) < needed or _filled(cells[needed:]):
-            raise InputError(
-                f"{name}, line {line}: the row has {len(cells)} cells, and the header on line {header_line} has "
-                f"{needed}. A cell that holds {delimiter!r} needs quotes around it."
-            )
+            cause = f"the row has {len(cells)} cells, and the header on line {header_line} has {needed}"
+            advice = f"A cell that holds {delimiter!r} needs quotes around it."
+            yield f"line {line}", InputError(f"{name}, line {line}: {cause}. {advice}")
+            continue
         yield f"line {line}", {column: cell.strip(" ") for column, cell in zip(header, cells, strict=False) if column}
 
 
-def _lines(name: str, blocks: Iterator[str]) -> list[str]:
-    lines: list[str] = []
-    unfinished = io.StringIO()
+def _readable(name: str, rows: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str]]]:
+    for line, cells in rows:
+        if not cells:
+            raise InputError(
+                f"{name}, line {line}: the quotes do not match up, "
+                f"or a cell is over the limit of {csv.field_size_limit():,} characters."
+            )
+        yield line, cells
+
+
+def _lines(name: str, blocks: Iterator[str]) -> Iterator[str]:
+    count, unfinished = 0, io.StringIO()
     for block in blocks:
         *finished, rest = block.split("\n")
         if finished:
             finished[0], unfinished = unfinished.getvalue() + finished[0], io.StringIO()
             # Files that were joined end to end have a byte order mark before each header.
-            lines += (line.removeprefix("\ufeff") + "\n" for line in finished)
+            yield from (line.removeprefix("\ufeff") + "\n" for line in finished)
+            count += len(finished)
         unfinished.write(rest)
         if unfinished.tell() > MAX_ROW_CHARACTERS:
-            raise row_too_long(name, len(lines) + 1)
-    return [*lines, unfinished.getvalue().rstrip("\x1a")]  # DOS ends a file with \x1a
+            raise row_too_long(name, count + 1)
+    yield unfinished.getvalue().rstrip("\x1a")  # DOS ends a file with \x1a
 
 
-def _blank_out_fence(lines: list[str]) -> None:
+def _without_fence(lines: list[str]) -> list[str]:
     """A table that was copied from a chat comes inside a Markdown code fence."""
     last = next((index for index in reversed(range(len(lines))) if lines[index].strip()), 0)
-    if lines[0].startswith("```") and lines[last].strip() == "```":
+    if lines[last].strip() == "```":
         lines[0] = lines[last] = "\n"
+    return lines
 
 
-def _choose_delimiter(name: str, lines: list[str], usual: str) -> str:
+def _choose_delimiter(name: str, lines: Iterator[str], usual: str) -> str:
     delimiters = dict.fromkeys(usual + _DELIMITERS)
-    samples = {delimiter: list(itertools.islice(_cells(lines, delimiter), _SAMPLE_ROWS)) for delimiter in delimiters}
+    copies = zip(delimiters, itertools.tee(lines, len(delimiters)), strict=True)
+    samples = {delimiter: list(itertools.islice(_cells(own, delimiter), _SAMPLE_ROWS)) for delimiter, own in copies}
     best = max(samples, key=lambda delimiter: _fit(samples[delimiter]))
     return usual if best == usual or _is_one_column(name, samples[best], best, usual) else best
 
@@ -130,7 +142,7 @@ def _header_index(rows: list[list[str]]) -> int:
     return familiar
 
 
-def _cells(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _cells(lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty, with the line it starts on. A row that cannot be read has no cells, and is the last.
 
     It raises nothing, because the rows before a bad quote are still evidence of the delimiter.

@@ -101,6 +101,8 @@ def faulty_votes(outcomes: LiveOutcomes, oldest_reply: int, oldest_feedback: int
         for take in rated[update]:
             if vote := _vote_of(take, outcomes):
                 held = [sent for at in take.pointer.feedback or () if (sent := outcomes.sent.get(at))]
+                if held and not any(decode_feedback(sent.record.value).is_a_verdict for sent in held):
+                    continue
                 own = [decode_feedback(sent.record.value) for sent in held if len(sent.targets) == 1]
                 may[_key_of(vote)] += not (own and take.pointer.offsets[0] in has_a_rating)
                 must[_key_of(vote)] += is_the_only_feedback(take)

@@ -89,7 +89,7 @@ class LiveOutcomes:
             if isinstance(one, Replied):
                 began = (ended := event_time(record)) - one.seconds
                 place = record.offset, one.episode, one.reply, one.choice, one.chain, one.index
-                reply = Reply(*place, began, ended, one.user, one.step.version, one.trial)
+                reply = Reply(*place, began, ended, one.user, one.step.version, one.trial, one.is_last)
                 if self.recount.add(reply):
                     added.append(reply)
         return added

@@ -14,7 +14,7 @@ import msgspec
 
 from stream_rl.stream.live_events import split_target
 
-_END, _ORDER = attrgetter("ended"), attrgetter("ended", "offset")
+_ORDER = attrgetter("ended", "offset")
 
 
 class Reply(msgspec.Struct, frozen=True, gc=False):
@@ -31,6 +31,7 @@ class Reply(msgspec.Struct, frozen=True, gc=False):
     user: str
     version: int
     trial: int | None
+    is_last: bool = False
 
 
 class LiveEpisode(msgspec.Struct, eq=False, gc=False):
@@ -87,10 +88,11 @@ class Recount:
 
     def episode_of(self, reply: Reply) -> LiveEpisode:
         episodes = self.episodes(reply.episode)
-        return episodes[bisect.bisect_left(episodes, reply.ended, key=_END)]
+        return episodes[bisect.bisect_left(episodes, _ORDER(reply), key=lambda one: _ORDER(one.replies[-1]))]
 
     def end_of(self, episode: LiveEpisode) -> float:
-        return episode.ended + self._window_at(episode.replies[-1].offset)
+        last = episode.replies[-1]
+        return episode.ended + (0.0 if last.is_last else self._window_at(last.offset))
 
     def named(self, target: str, time: float) -> Named | None:
         """What feedback of this time means by this target. A call without an episode id has its reply's id for one."""

@@ -34,7 +34,9 @@ async def read_serving(log: Log, topics: Topics, ledger: Ledger) -> Serving | No
     recent = read_events(log, topics.live, LIVE, {0: max(0, end - _RECENT_RECORDS)}, skip_deleted=True)
     calls = list(
         {
-            one.reply: (at.time, one.seconds, one.step.version) async for at, one in recent if isinstance(one, Replied)
+            one.reply: (at.time, one.seconds, one.step.version)
+            async for at, one in recent
+            if isinstance(one, Replied) and not one.origin
         }.values()
     )
     median, p99 = np.quantile([seconds for _, seconds, _ in calls], [0.5, 0.99]).tolist() if calls else (None, None)

@@ -11,6 +11,7 @@ import numpy as np
 
 from stream_rl.batching.batcher import Batch
 from stream_rl.config.sources import source_of
+from stream_rl.episodes import NO_VERSION
 from stream_rl.learner.metrics import LEARNER_IDLE
 from stream_rl.runtime.escaping import one_line
 from stream_rl.stream.examples import NOUNS, Example, LoggedEpisode, Outcome
@@ -37,7 +38,7 @@ def outcomes_of(examples: Sequence[Example], result: UpdateResult) -> list[Outco
 def batch_metrics(batch: Batch, outcomes: Sequence[Outcome], number: int, sources: Collection[str]) -> dict[str, Any]:
     """What is imitated counts among the outcomes. It was neither sampled nor graded, so it is in nothing else."""
     examples = [example for example in batch.examples if example.objective == "reinforce"]
-    steps = [step for episode in _episodes_of(examples) for step in episode.steps]
+    steps = [step for episode in _episodes_of(examples) for step in episode.steps if step.version != NO_VERSION]
     bounded = _episodes_of([example for example in examples if not example.may_be_stale])
     results, tokens = Counter(outcome.result for outcome in outcomes), sum(step.sampled for step in steps)
     demonstrations = sum(example.source == "demonstrations" for example in batch.examples)
@@ -102,7 +103,8 @@ def _live_metrics(taken: Sequence[tuple[Example, Outcome]], progress: TrafficPro
     """The counts are of all that the update accounts for, and the rest is about the episodes that it took."""
     (results := TrafficState()).count(progress, [outcome for _, outcome in taken])
     episodes = [episode for example, _ in taken for episode in example.ended if example.objective == "reinforce"]
-    latencies = [reply.seconds for episode in episodes for reply in episode.replies]
+    latencies = [reply.seconds for episode in episodes for reply in episode.replies if not reply.origin]
+    versions = [{step.version for step in episode.steps} - {NO_VERSION} for episode in episodes]
     feedback = Counter[str]()
     for reason, count in results.feedback.items():
         feedback.update({FEEDBACK_OUTCOMES[reason]: count} if reason in FEEDBACK_OUTCOMES else {})
@@ -114,7 +116,7 @@ def _live_metrics(taken: Sequence[tuple[Example, Outcome]], progress: TrafficPro
         "rated": progress.rated,
         "feedback": dict(feedback),
         "reward": _mean([episode.ending.reward for episode in episodes if episode.has_a_reward]),
-        "age": _mean([number - 1 - min(step.version for step in one.steps) for one in episodes if one.steps]),
+        "age": _mean([number - 1 - min(own) for own in versions if own]),
         "latency": float(np.median(latencies)) if latencies else None,
     }
 

@@ -43,7 +43,9 @@ async def retell(encoded: bytes, policy: TokenPolicy, version: int, on_step: OnS
     return Ending(EndReason.DONE)
 
 
-def steps_of(demonstration: Demonstration, chat: ChatFormat, version: int) -> Iterator[TokenStep]:
+def steps_of(
+    demonstration: Demonstration, chat: ChatFormat, version: int, transcript: Transcript | None = None
+) -> Iterator[TokenStep]:
     """Each reply follows the very prompt that an episode would have there, so headers and results are never trained."""
     exact = demonstration.exact_tokens
     if exact and exact.steps and exact.digest == digest_of(demonstration, exact.steps, chat):
@@ -51,7 +53,7 @@ def steps_of(demonstration: Demonstration, chat: ChatFormat, version: int) -> It
         return
     if not demonstration.trained:
         raise InputError("the demonstration has tokens and no messages, so only the model that wrote it can imitate it")
-    transcript, tools = Transcript(chat), demonstration.tools
+    transcript, tools = transcript or Transcript(chat), demonstration.tools
     marked = [message | {"weight": at in demonstration.trained} for at, message in enumerate(demonstration.messages)]
     turns = with_ordered_results(marked)
     turns = turns if chat.takes_parallel_calls else list(one_call_a_turn(turns))

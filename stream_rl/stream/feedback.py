@@ -19,7 +19,7 @@ _Number = Annotated[float, Meta(ge=-LARGEST_REWARD, le=LARGEST_REWARD)]
 
 
 class Feedback(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One UTF-8 JSON object of at most 65536 bytes, with at least one of reward, correction and better_than.
+    """One UTF-8 JSON object of at most 65536 bytes, with at least one of reward, correction, better_than and imitate.
 
     Other fields are kept and not used.
     """
@@ -33,6 +33,12 @@ class Feedback(msgspec.Struct, frozen=True, omit_defaults=True):
     better_than: Annotated[_Id | None, Meta(description="Another target, which was worse than this one.")] = None
     id: Annotated[_Id | None, Meta(description="It replaces earlier feedback of this target, source and id.")] = None
     source: Annotated[_Id | None, Meta(description="What gave it. Each source's ratings have their own scale.")] = None
+    imitate: Annotated[bool, Meta(description="The target is imitated, unless other feedback says otherwise.")] = False
+
+    @property
+    def is_a_verdict(self) -> bool:
+        """Whether it rates, corrects or compares its target."""
+        return not (self.reward is None and self.correction is None and self.better_than is None)
 
     @property
     def corrected_reply(self) -> Message:
@@ -59,7 +65,7 @@ def decode_feedback(raw: bytes | None) -> Feedback:
             _ = feedback.corrected_reply
     except (msgspec.DecodeError, UnicodeError, RecursionError, TaskError) as error:
         raise ValueError(f'it is not feedback such as {{"target": "an id", "reward": 1.0}} ({error})') from None
-    if feedback.reward is None and feedback.correction is None and feedback.better_than is None:
+    if not (feedback.is_a_verdict or feedback.imitate):
         raise ValueError("the feedback has none of the fields reward, correction and better_than")
     if feedback.better_than is not None and str(feedback.better_than) == str(feedback.target):
         raise ValueError("the feedback says that its target is better than itself")

@@ -40,6 +40,11 @@ class Replied(Event, frozen=True):
     """The call's `user`, `safety_identifier` or `metadata.user_id`."""
     trial: int | None = None
     """The canary's candidate, if chance chose between that and the served version for this reply's episode."""
+    origin: str = ""
+    """Where it came from, such as `import`, if this run did not draw it. Its step then has the version -1, and zeros
+    for log-probabilities."""
+    is_last: bool = False
+    """Whether its episode ends with it, and not a window later."""
 
 
 class Tick(Event, frozen=True):

@@ -15,6 +15,9 @@ from stream_rl.update.policy import PolicyOutput
 from stream_rl.update.rules.base import Rule
 from stream_rl.update.samples import column
 
+OF_THE_SAMPLER = ("importance_weight", "importance_weight_squared", "truncated_share", "logprob_gap", "drifted_share")
+"""The statistics that compare with the sampler. A reply that came from elsewhere has no part in them."""
+
 
 def policy_loss(algorithm: AlgorithmConfig) -> Loss:
     return LOSSES.get(algorithm.loss) or resolve(algorithm.loss)
@@ -43,6 +46,8 @@ def _reinforcement_loss(output: PolicyOutput, row: Row, rule: Rule) -> LossOutpu
     start, sampler = given("start_logprobs"), given("sampler_logprobs")
     if row.samples[0].was_cold:  # all that follows compares the two, so they must be at one temperature
         sampler = start - (given("drawn_logprobs") - sampler)
+    if is_foreign := row.samples[0].is_foreign:
+        sampler = start
     untruncated = (start - sampler).exp()
     weights = untruncated.clamp(max=algorithm.max_importance_weight)
     sequences = torch.repeat_interleave(torch.tensor([len(sample.trained) for sample in row.samples])).to(start.device)
@@ -51,7 +56,8 @@ def _reinforcement_loss(output: PolicyOutput, row: Row, rule: Rule) -> LossOutpu
         masked = has_drifted(start, sampler, advantages, sequences, algorithm.max_drift)
         masked &= torch.tensor(may_be_stale, device=start.device)[sequences]
         advantages, drift = advantages.masked_fill(masked, 0.0), {"drifted_share": masked}
-    used = feedback_weights(start, sampler, advantages, given("starts")) if row.samples[0].has_feedback else weights
+    drawn = None if is_foreign else sampler
+    used = feedback_weights(start, drawn, advantages, given("starts")) if row.samples[0].has_feedback else weights
     loss, own = _policy_term(LossInput(output.logprobs, start, sampler, used, advantages, sequences), algorithm)
     statistics = {
         **own,
@@ -62,6 +68,8 @@ def _reinforcement_loss(output: PolicyOutput, row: Row, rule: Rule) -> LossOutpu
         "truncated_share": untruncated > weights,
         "logprob_gap": (start - sampler).abs(),
     }
+    if is_foreign:
+        statistics = {name: values for name, values in statistics.items() if name not in OF_THE_SAMPLER}
     if algorithm.teacher:
         statistics["teacher_kl"] = start - given("teacher_logprobs")
     if algorithm.entropy_coef:

@@ -6,7 +6,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stream_rl.episodes import LOGPROB, Episode, Objective, parents_of, tokens_of
+from stream_rl.episodes import LOGPROB, NO_VERSION, Episode, Objective, parents_of, tokens_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +25,8 @@ class Sample:
     """The one that its tokens were drawn with, or 1 if they were not drawn at random."""
     may_be_stale: bool = False
     """Whether `algorithm.max_drift` applies to it."""
+    is_foreign: bool = False
+    """Whether no version of this run drew it, so that its `sampler_logprobs` say nothing."""
 
     @property
     def has_feedback(self) -> bool:
@@ -74,7 +76,8 @@ def samples_of(
         if given is not None:
             columns["given"] = torch.tensor([given[i] for i in line for _ in range(steps[i].sampled)])
             columns["starts"] = torch.tensor([at == 0 for i in line for at in range(steps[i].sampled)])
-        samples.append(Sample(tokens, np.concatenate(trained), columns, objective, temperatures[index], may_be_stale))
+        kind = objective, temperatures[index], may_be_stale, steps[index].version == NO_VERSION
+        samples.append(Sample(tokens, np.concatenate(trained), columns, *kind))
     return samples
 
 

@@ -22,7 +22,7 @@ from stream_rl.model.precision import compute_in_bfloat16
 from stream_rl.stream.examples import Example
 from stream_rl.stream.ledger_events import Updated
 from stream_rl.update.hyperparameters import Hyperparameters
-from stream_rl.update.objective import is_regularised, row_loss
+from stream_rl.update.objective import OF_THE_SAMPLER, is_regularised, row_loss
 from stream_rl.update.packing import Row, pack_row, split_samples
 from stream_rl.update.parallel import Parallel, whole
 from stream_rl.update.policy import Policy
@@ -240,7 +240,7 @@ class Updater:
                 if self._linears:
                     self._linears.catch_up()
             sums.update({name: float(values.detach().sum()) for name, values in {**statistics, "loss": loss}.items()})
-            sums.update(tokens=len(loss), computed_tokens=len(row.tree.tokens))
+            sums.update(tokens=len(loss), computed_tokens=len(row.tree.tokens), foreign=len(loss) * first.is_foreign)
         if self._linears:
             self._linears.deliver()
         return sums
@@ -259,9 +259,9 @@ def _graded(example: Example) -> GradedExample:
     ]
 
 
-def _kind_of(sample: Sample) -> tuple[bool, bool, bool, float]:
+def _kind_of(sample: Sample) -> tuple[bool, bool, bool, float, bool]:
     """A row's samples are alike in these. The order of rows decides how their gradients round."""
-    return sample.objective == "imitate", sample.has_feedback, sample.was_cold, sample.temperature
+    return sample.objective == "imitate", sample.has_feedback, sample.was_cold, sample.temperature, sample.is_foreign
 
 
 def _denominators(samples: list[Sample], hyper: Hyperparameters) -> Mapping[Objective, int]:
@@ -277,7 +277,8 @@ def _means(sums_by_rank: list[dict[str, float]], trained_tokens: int) -> dict[st
     for sums in sums_by_rank:
         total.update(sums)
     tokens, computed = total.pop("tokens", 0), total.pop("computed_tokens", 0)
-    means = {name: value / (trained_tokens if name == "loss" else tokens) for name, value in total.items()}
+    counts = {"loss": trained_tokens} | dict.fromkeys(OF_THE_SAMPLER, tokens - total.pop("foreign", 0))
+    means = {name: value / counts.get(name, tokens) for name, value in total.items()}
     if squared := means.pop("importance_weight_squared", 0):
         means["effective_sample_size"] = means["importance_weight"] ** 2 / squared
     return {"computed_tokens": computed, **{name: mean for name, mean in means.items() if np.isfinite(mean)}}

@@ -14,6 +14,7 @@ from stream_rl.batching.feedback.index import key_of
 from stream_rl.batching.feedback.matching import LiveEpisode, Matcher, Named, Piece, standing_among
 from stream_rl.batching.feedback.waiting import Waiting
 from stream_rl.config.serving import ServeConfig
+from stream_rl.episodes import NO_VERSION
 from stream_rl.stream.live_events import MOST_STEPS, split_target
 from stream_rl.stream.traffic_state import Reason, TrafficState
 
@@ -91,12 +92,12 @@ class Backlog:
             self.decisions.passed.setdefault(reason, []).extend(offsets)
 
     def why_unusable(self, episode: LiveEpisode, version: int) -> Reason | None:
-        versions, max_age = {reply.version for reply in episode.replies}, self._config.max_age
+        versions, max_age = {reply.version for reply in episode.replies} - {NO_VERSION}, self._config.max_age
         if len(episode.replies) > MOST_STEPS:
             return "too_long"
         if any(map(self._state.is_abandoned, versions)):
             return "abandoned"
-        return "too_old" if max_age is not None and version - min(versions) > max_age else None
+        return "too_old" if max_age is not None and version - min(versions, default=version) > max_age else None
 
     def _find(self, piece: Piece, target: str | int, clock: float) -> Named | None:
         """It is None if the piece must wait, either for this target or for the end of its episode."""

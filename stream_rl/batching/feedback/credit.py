@@ -29,7 +29,7 @@ class Lineage:
         for other_prompt, places in self._by_prompt.items():
             # A slow write makes a reply's time late, so one that goes on from it may seem to have come first.
             if other_prompt != prompt and not other_prompt.startswith(text):
-                before = [other for other in places if self._replies[other].ended <= own.ended]
+                before = [other for other in places if (self._replies[other].ended, other) < (own.ended, place)]
                 continued = [other for other in before if prompt.startswith(self._texts[other][1])]
                 earlier += continued or [other for other in before if self._replies[other].ended <= own.began]
         return earlier

@@ -19,7 +19,7 @@ from stream_rl.runtime.errors import StreamRLError
 from stream_rl.stream.feedback import Feedback
 from stream_rl.stream.live_events import LIVE, MOST_STEPS, Replied, Stamp, event_time, split_target
 
-_FORMAT = 1
+_FORMAT = 2
 _SETTINGS = """
 PRAGMA locking_mode = EXCLUSIVE;
 PRAGMA journal_mode = WAL;
@@ -31,7 +31,7 @@ PRAGMA secure_delete = ON;
 _TABLES = """
 CREATE TABLE IF NOT EXISTS progress (run, live_until, rewards_until, clock);
 CREATE TABLE IF NOT EXISTS replies (
-    offset INTEGER PRIMARY KEY, episode, call, choice, step, version, began, ended, logged, first, record
+    offset INTEGER PRIMARY KEY, episode, call, choice, step, version, began, ended, logged, first, record, is_last
 );
 CREATE INDEX IF NOT EXISTS replies_by_episode ON replies (episode, ended);
 CREATE INDEX IF NOT EXISTS replies_by_call ON replies (call) WHERE call != episode;
@@ -39,12 +39,12 @@ CREATE TABLE IF NOT EXISTS feedback (offset INTEGER PRIMARY KEY, target, other, 
 CREATE INDEX IF NOT EXISTS feedback_by_target ON feedback (target);
 CREATE INDEX IF NOT EXISTS feedback_by_other ON feedback (other) WHERE other IS NOT NULL;
 """
-_REPLY = "SELECT offset, episode, call, choice, step, version, began, ended, logged FROM replies"
+_REPLY = "SELECT offset, episode, call, choice, step, version, began, ended, logged, is_last FROM replies"
 _ADD_REPLY = """
 INSERT INTO replies VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, coalesce(
-    (SELECT first FROM replies WHERE episode = ?2 AND ended > ?7 - ?11 AND began < ?8 + ?11
+    (SELECT iif(is_last, NULL, first) FROM replies WHERE episode = ?2 AND ended > ?7 - ?11 AND began < ?8 + ?11
      ORDER BY ended DESC LIMIT 1), ?1
-), ?10)
+), ?10, ?12)
 """
 _AROUND = f"""
 SELECT * FROM ({_REPLY} WHERE episode = ?1 AND ended <= ?2 ORDER BY ended DESC LIMIT {2 * MOST_STEPS}) UNION ALL
@@ -67,6 +67,7 @@ class Reply(NamedTuple):
     began: float
     ended: float
     logged: float
+    is_last: bool
 
 
 def key_of(name: str) -> int:
@@ -139,7 +140,7 @@ class Index:
             call = episode if reply.reply == reply.episode else key_of(reply.reply)
             names = episode, call, reply.choice, key_of(f"{reply.chain} {reply.index}")
             times = ended - reply.seconds, ended, record.time
-            return record.offset, *names, reply.step.version, *times, record.value, window
+            return record.offset, *names, reply.step.version, *times, record.value, window, reply.is_last
 
         self.db.executemany(_ADD_REPLY, itertools.starmap(row, replies))
 

@@ -5,6 +5,7 @@ Each episode gives one example to reinforce, in which every reply has an advanta
 - The ratings of one source for the same replies add up, and the sum's standing is their advantage (baselines.py).
 - A correction is a rating of -1, unless it says what the reply said. It also gives an example to imitate.
 - A preference adds 1 for the better side and -1 for the worse. Replies that led to both get nothing.
+- What is to be imitated gets 1. Beside good feedback it gets as much as that gave, and beside bad feedback nothing.
 - Where the bad outweighs the good, episodes without feedback make up the difference. Pushing replies down only says
   what not to do, and the probability would go to anything else, nonsense included.
 """
@@ -42,6 +43,9 @@ class _Lesson:
     verdicts: list[tuple[_Places, float]] = field(default_factory=list)
     advantages: list[float] = field(default_factory=list)
     reward: float | None = None
+    imitated: set[int] = field(default_factory=set)
+    is_judged: bool = False
+    """Whether any of its feedback says more than that it is to be imitated. Only then may it vote."""
 
     def add_up(self, baselines: Mapping[str, Baseline]) -> None:
         standings = defaultdict[_Places, list[float]](list)
@@ -53,6 +57,9 @@ class _Lesson:
                 sums[place] += value
         self.advantages = [max(-1.0, min(1.0, value)) for value in sums]
         self.reward = math.fsum(self.ratings.values()) if self.ratings else None
+        if self.imitated and min(self.advantages) >= 0:
+            usual = _mean_of_credited(self.advantages) if self.is_judged else 1.0
+            self.advantages = [value or usual * (at in self.imitated) for at, value in enumerate(self.advantages)]
 
     def example(self, sampling: Sampling) -> Example:
         length = max((place + 1 for place, value in enumerate(self.advantages) if value), default=len(self.advantages))
@@ -111,7 +118,7 @@ class Lessons:
         """An episode votes once, and only if all that its feedback credits came from one side of one canary."""
         votes = []
         later = {turn.episode.first for turn in turns if not turn.is_first}
-        for lesson in (lesson for first, lesson in self._lessons.items() if lesson.feedback and first not in later):
+        for lesson in (lesson for first, lesson in self._lessons.items() if lesson.is_judged and first not in later):
             credited = list(itertools.compress(lesson.lineage.records, lesson.advantages))
             sides = {(reply.trial, reply.step.version == reply.trial) for reply in credited}
             if (
@@ -134,6 +141,8 @@ class Lessons:
     def _add(self, match: Match) -> None:
         offset, feedback = match.piece.offset, match.piece.feedback
         lesson, places = self._credit(match.target, offset)
+        lesson.imitated.update(places if feedback.imitate else ())
+        lesson.is_judged |= feedback.is_a_verdict
         if feedback.reward is not None:
             key = places, _digest_of(feedback.source)
             lesson.ratings[key] = lesson.ratings.get(key, 0.0) + feedback.reward
@@ -141,6 +150,7 @@ class Lessons:
             self._add_correction(match, lesson)
         if match.other is not None:
             other, worse = self._credit(match.other, offset)
+            other.is_judged = True
             if not _say_the_same(lesson, places, other, worse):
                 lesson.verdicts.append((places, 1.0))
                 other.verdicts.append((worse, -1.0))
@@ -148,7 +158,7 @@ class Lessons:
     def _add_correction(self, match: Match, lesson: _Lesson) -> None:
         """It takes the place of the last reply that it names. Of that call's choices, it rates those that differ."""
         named, replies, records = match.target.replies, lesson.episode.replies, lesson.lineage.records
-        last = max(named, key=lambda reply: reply.began)
+        last = max(reversed(named), key=lambda reply: reply.began)
         for reply in (choices := [reply for reply in named if reply.call == last.call]):
             offsets = [one.offset for one in replies[: replies.index(reply) + 1]]
             pointer = LivePointer(offsets, self._sampling, None, [match.piece.offset], is_corrected=True)

@@ -87,7 +87,7 @@ class Matcher:
         originals = {reply.step: reply for reply in sorted(self._index.replies_around(key, time), reverse=True)}
         runs: list[list[Reply]] = []
         for reply in sorted(originals.values(), key=lambda reply: (reply.ended, reply.offset)):
-            if not runs or reply.began >= runs[-1][-1].ended + self._window_at(runs[-1][-1].offset):
+            if not runs or reply.began >= runs[-1][-1].ended + self._window_after(runs[-1][-1]):
                 runs.append([])
             runs[-1].append(reply)
         episodes: list[LiveEpisode] = []
@@ -96,8 +96,11 @@ class Matcher:
             if episodes:
                 episodes[-1].named_until = began
             named_from = began if episodes else began - self._window_at(run[0].offset)
-            episodes.append(LiveEpisode(sorted(run), named_from, math.inf, last.logged + self._window_at(last.offset)))
+            episodes.append(LiveEpisode(sorted(run), named_from, math.inf, last.logged + self._window_after(last)))
         return episodes
+
+    def _window_after(self, reply: Reply) -> float:
+        return 0.0 if reply.is_last else self._window_at(reply.offset)
 
 
 def standing_among(pieces: Sequence[tuple[Piece, list[Reply]]]) -> set[int]:

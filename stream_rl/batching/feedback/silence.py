@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from stream_rl.batching.feedback.backlog import OFFSETS_AN_UPDATE
 from stream_rl.batching.feedback.index import Index, Reply
 from stream_rl.batching.feedback.matching import LiveEpisode, Matcher
+from stream_rl.episodes import NO_VERSION
 
 _NEIGHBOURS = 32
 _MOST_BEHIND = 20_000
@@ -25,6 +26,8 @@ class Silence:
     def before(self, episode: LiveEpisode, clock: float, taken: Collection[int]) -> Iterator[LiveEpisode]:
         """The nearest come first. `taken` has the first offsets of those to leave out."""
         for reply in self._index.replies_before(episode.first, _NEIGHBOURS):
+            if (reply.version == NO_VERSION) != (episode.replies[-1].version == NO_VERSION):
+                continue  # what users let pass from another model says nothing about this one's replies
             if (found := self._ending_with(reply)) and found.ends_at <= clock and found.first not in taken:
                 yield found
 

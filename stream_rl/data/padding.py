@@ -8,6 +8,7 @@ its tool requires it, or if no row gives it a value and the tool does not rule i
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 _Place = tuple[str, ...]
@@ -15,13 +16,20 @@ _Place = tuple[str, ...]
 
 
 class Padding:
-    def __init__(self, rows: Iterable[Mapping[str, Any]]) -> None:
+    def __init__(self, rows: Iterable[Mapping[str, Any]] = ()) -> None:
         self._shapes: defaultdict[_Place, set[frozenset[str]]] = defaultdict(set)
         self._filled: set[_Place] = set()
         self._null: set[_Place] = set()
         for row in rows:
-            self._note(row, ())
-        self._is_padded = all(len(shapes) == 1 for shapes in self._shapes.values()) and bool(self._null & self._filled)
+            self.add(row)
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        """It needs all of a file's rows before it cleans one."""
+        self._note(row, ())
+
+    @cached_property
+    def _is_padded(self) -> bool:
+        return all(len(shapes) == 1 for shapes in self._shapes.values()) and bool(self._null & self._filled)
 
     def without(self, row: Mapping[str, Any], parameters: Mapping[str, Any]) -> dict[str, Any]:
         """The row less its padding. `parameters` has each tool's schema, less its own padding, by the tool's name."""

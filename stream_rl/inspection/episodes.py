@@ -13,6 +13,7 @@ from stream_rl.batching.assembler import AssembledGroup
 from stream_rl.batching.fetch import fetch
 from stream_rl.broker.log import Log, Reader, Record
 from stream_rl.config.sources import source_named_by
+from stream_rl.data.calls import Call
 from stream_rl.data.demonstrations import ExactTokens
 from stream_rl.episodes import EndReason
 from stream_rl.inspection.turns import Turn, TurnReader
@@ -58,6 +59,7 @@ class LiveConversation(Conversation, frozen=True, kw_only=True):
     outcome: str | None
     updates: list[int]
     feedback: list[dict[str, Any]]
+    calls: list[Call] = []
 
 
 class LiveFacts(msgspec.Struct, frozen=True):
@@ -154,6 +156,7 @@ class FoundEpisode(NamedTuple):
             outcome=live.outcome,
             updates=live.updates,
             feedback=live.feedback,
+            calls=reader.calls(steps, self.episode.replies, shown.messages) if as_demonstration else [],
         )
 
     def _to_imitate(self) -> list[int]:

@@ -12,7 +12,7 @@ from stream_rl.batching.fetch import live_example, read_replies
 from stream_rl.broker.log import Log, Reader, Record
 from stream_rl.episodes import Sampling
 from stream_rl.inspection.episodes import Filter, FoundEpisode, LiveFacts
-from stream_rl.inspection.live_outcomes import SHOWN, LiveOutcomes, Standing
+from stream_rl.inspection.live_outcomes import SHOWN, LiveOutcomes, Sent, Standing
 from stream_rl.inspection.recount import Reply
 from stream_rl.inspection.traffic_history import TrafficHistory
 from stream_rl.runtime.times import as_iso
@@ -25,6 +25,7 @@ from stream_rl.stream.snapshots import snapshots
 from stream_rl.stream.topics import Topics
 
 _ALL = Filter()
+_MEANT = ("on", "better_than_on")
 _AT_ONCE = 2000
 """How many episodes' tokens are held in memory."""
 
@@ -132,7 +133,8 @@ class LiveReader:
         feedback = []
         for offset, state in sorted(standing.feedback.items()):
             sent = self._outcomes.sent[offset]
-            feedback.append(_as_sent(sent.record) | {"outcome": state and SHOWN[state], "time": as_iso(sent.time)})
+            known = self._replies_meant(sent) | {"outcome": state and SHOWN[state], "time": as_iso(sent.time)}
+            feedback.append({key: value for key, value in _as_sent(sent.record).items() if key not in _MEANT} | known)
         # What an update made of it before the log was trimmed is no longer known.
         may_be_taken = standing.outcome == "unrated" or standing.had_a_turn_before_the_snapshot
         is_unknown = may_be_taken and not standing.takes and standing.last_offset < self._outcomes.history.before.until
@@ -144,6 +146,17 @@ class LiveReader:
             feedback=feedback,
             rejected=self._rejected(standing),
         )
+
+    def _replies_meant(self, sent: Sent) -> dict[str, Any]:
+        """What an episode's id names depends on the time. So where it does not say all, this has the last reply."""
+        recount, meant = self._outcomes.recount, {}
+        for key, target in zip(_MEANT, sent.targets, strict=False):
+            if target in recount.by_episode_id and (named := recount.named(target, sent.time)):
+                replies = list(named.replies)
+                last = max(replies, key=lambda reply: (reply.began, reply.offset)).id
+                if last != target and (len(sent.targets) > 1 or len(replies) < len(recount.by_episode_id[target])):
+                    meant[key] = last
+        return meant
 
     def _rejected(self, standing: Standing) -> set[tuple[str, int]]:
         replies = standing.episode.replies

@@ -5,6 +5,7 @@ from typing import Any
 
 from rich.text import Text
 
+from stream_rl.episodes import NO_VERSION
 from stream_rl.inspection.episodes import Conversation, LiveConversation
 from stream_rl.inspection.feedback_advice import feedback_lines
 from stream_rl.inspection.promotion import in_points, verdict_in_words
@@ -110,7 +111,8 @@ def _task_heading(episode: Conversation) -> Text:
 
 def _live_heading(episode: LiveConversation) -> Text:
     reward = "no reward" if episode.reward is None else f"reward {episode.reward:.4g}"
-    figures = f"  version {episode.version}  {reward}  {'settled' if episode.settled else 'open'}"
+    author = "from elsewhere" if episode.version == NO_VERSION else f"version {episode.version}"
+    figures = f"  {author}  {reward}  {'settled' if episode.settled else 'open'}"
     if episode.settled and episode.outcome:
         figures += "  waiting" if episode.outcome == "open" else f"  {episode.outcome}"
     if episode.updates:

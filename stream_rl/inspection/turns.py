@@ -3,6 +3,7 @@
 A demonstration needs the chat template too, which is loaded when the first one is asked for.
 """
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -13,15 +14,18 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from stream_rl.config import Config
 from stream_rl.config.run_folder import RunFolder
+from stream_rl.data.calls import Call, shortened
 from stream_rl.data.messages import Message
 from stream_rl.episodes import TOKEN, TokenStep, common_prefix, pack, tokens_of
 from stream_rl.model.adapters import is_adapter
 from stream_rl.model.hub import fetch_model
 from stream_rl.runtime.errors import InputError, describe
+from stream_rl.stream.live_events import Replied
 
 if TYPE_CHECKING:
     from stream_rl.inspection.demonstrations import DemonstrationWriter
@@ -98,6 +102,25 @@ class TurnReader:
     def demonstration(self, steps: Sequence[TokenStep], kept: Sequence[int]) -> dict[str, Any]:
         """The keys that make a line of `inspect --json` a demonstration of the steps at these indexes."""
         return self._writer.row(steps if len(kept) == len(steps) else _only(steps, set(kept)))
+
+    def calls(self, steps: Sequence[TokenStep], replies: Sequence[Replied], shown: list[Message]) -> list[Call]:
+        """Each reply with its own prompt. There are none if the `shown` messages say just that."""
+        weights = sum(message.get("weight", 0) for message in shown)
+        is_straight = all(
+            step.keep >= earlier.length - 1
+            for earlier, step in itertools.pairwise(_only(steps, set(range(len(steps)))))
+        )
+        is_plain = not any(reply.choice or reply.step.cut_off for reply in replies)
+        if not steps or (is_straight and is_plain and weights == len(steps) == len({one.reply for one in replies})):
+            return []
+
+        def call(reply: Replied, step: TokenStep, tokens: NDArray[np.uint32]) -> Call:
+            alone = replace(step, keep=0, context=tokens[: len(tokens) - step.sampled].tobytes(), parent=None)
+            own = self._writer.row([alone])
+            messages = [{key: value for key, value in one.items() if key != "weight"} for one in own["messages"]]
+            return Call(reply.reply, messages, own["tools"], choice=reply.choice, cut_off=step.cut_off)
+
+        return list(shortened(map(call, replies, steps, tokens_of(steps))))
 
     def correction_tokens(
         self, prompt: list[int], said: list[int], correction: Message

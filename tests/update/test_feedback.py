@@ -8,7 +8,7 @@ import torch
 
 from stream_rl.algorithms.feedback import feedback_weights
 from stream_rl.batching.fetch import live_example
-from stream_rl.episodes import LOGPROB, TOKEN, Sampling, TokenStep, pack
+from stream_rl.episodes import LOGPROB, NO_VERSION, TOKEN, Sampling, TokenStep, pack
 from stream_rl.inference.base import Request
 from stream_rl.inference.local.sampler import TransformersSampler
 from stream_rl.stream.examples import LivePointer
@@ -94,3 +94,24 @@ async def test_long_replies_that_one_old_version_sampled_teach_what_their_rating
     for first in range(0, 512, 32):
         experiment.update(examples[first : first + 32])
     assert chance_of_even() > before + 0.03
+
+
+def foreign(tokens, advantage):
+    step = TokenStep(0, pack([5, 6, 7], TOKEN), pack(tokens, TOKEN), bytes(4 * len(tokens)), NO_VERSION)
+    pointer = LivePointer([0], Sampling(), 0.0, [0], [advantage])
+    return live_example("id", pointer, [Replied("id", "id", "chain", 0, step, 0.0, Sampling(), origin="import")])
+
+
+@pytest.mark.parametrize(("now", "expected"), [([0.2], [0.25]), ([1e-6], [1e-6]), ([0.5] * 2000, [0.5] * 2000)])
+def test_a_bad_reply_from_elsewhere_is_pushed_down_by_how_likely_it_is(now, expected):
+    start = torch.tensor(now).log()
+    found = feedback_weights(start, None, -torch.ones_like(start), torch.arange(len(now)) == 0)
+    assert found.tolist() == pytest.approx(expected, rel=1e-2)
+
+
+async def test_a_reply_from_elsewhere_has_not_drifted_and_is_no_part_of_the_gap():
+    alone = Experiment(tiny_model(), algorithm={"max_drift": 0.1}).update([foreign([9], -1.0)]).metrics
+    assert alone["grad_norm"] > 0 and not alone.keys() & {"logprob_gap", "drifted_share", "importance_weight"}
+    examples, _ = await rated([[5, 6, 7]], 1.0, 4, lambda _: 1.0)
+    mixed = Experiment(tiny_model()).update([*examples, foreign([9] * 20, 1.0)]).metrics
+    assert mixed["logprob_gap"] < 1e-3 and mixed["importance_weight"] == pytest.approx(1, abs=1e-3)

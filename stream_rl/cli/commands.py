@@ -16,7 +16,7 @@ from rich.console import Console
 from stream_rl.broker.kafka import KafkaLog
 from stream_rl.broker.opening import open_log
 from stream_rl.cli import evaluate as evaluating
-from stream_rl.cli import importing, mending, observing
+from stream_rl.cli import erasing, importing, mending, observing
 from stream_rl.cli.arguments import ConfigPath, Json, JsonLogs, Overrides, RunPath, config_from
 from stream_rl.cli.project import write_project
 from stream_rl.cli.running import command, print_json, run, with_log
@@ -51,6 +51,7 @@ app = typer.Typer(
 app.add_typer(observing.app)
 app.add_typer(mending.app)
 app.add_typer(importing.app)
+app.add_typer(erasing.app)
 
 
 def _print_version(wanted: bool) -> None:
@@ -271,6 +272,8 @@ def replay(
         else:
             verdict = "are the run's own, bit for bit" if result.identical else "differ from the run's"
             print(f"After {result.updates} updates the weights {verdict}. The model is in {result.model_dir}")
+            if result.inexact:
+                print(f"These updates lack episodes that have been erased: {', '.join(map(str, result.inexact))}.")
 
 
 @app.command()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from stream_rl.broker.log import Log
+from stream_rl.broker.log import Log, Record
 from stream_rl.config import Config, load_config
 from stream_rl.config.schema import LOCAL_BROKERS
 from stream_rl.data.demonstrations import without_padding
@@ -16,6 +16,7 @@ from stream_rl.inspection.live_episodes import LiveReader
 from stream_rl.inspection.turns import TurnReader
 from stream_rl.runtime.errors import InputError, TaskError
 from stream_rl.stream.connection import visit_run
+from stream_rl.stream.erasures import Erasures
 from stream_rl.stream.topics import Topics
 from stream_rl.stream.upgrade import has_topic
 
@@ -40,10 +41,14 @@ def rows_of(path: Path, into: Config) -> tuple[str, Rows]:
 async def run_rows(config: Config, log: Log) -> Rows:
     if not await has_topic(log, (topics := Topics(config.run.name)).live):
         return
-    turns = TurnReader.from_config(config)
+    turns, erasures = TurnReader.from_config(config), await Erasures.read(log, topics)
     async with LiveReader.open(log, topics, config.serve.reward_window, config.serve.unrated) as reader:
         async for found in reader.past():
-            yield Row(f"episode {found.example.id}", msgspec.to_builtins(found.conversation(turns)))
+            began = Record(0, found.number, None, None, found.time or 0.0)
+            if not any(
+                erasures.covers_reply(began, reply) for reply in found.episode.replies
+            ):  # it may not be gone yet
+                yield Row(f"episode {found.example.id}", msgspec.to_builtins(found.conversation(turns)))
 
 
 async def _visited_rows(config: Config) -> Rows:

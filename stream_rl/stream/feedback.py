@@ -36,11 +36,6 @@ class Feedback(msgspec.Struct, frozen=True, omit_defaults=True):
     imitate: Annotated[bool, Meta(description="The target is imitated, unless other feedback says otherwise.")] = False
 
     @property
-    def is_a_verdict(self) -> bool:
-        """Whether it rates, corrects or compares its target."""
-        return not (self.reward is None and self.correction is None and self.better_than is None)
-
-    @property
     def corrected_reply(self) -> Message:
         """The correction in the form that ChatFormat takes. Raise TaskError if it is no assistant's message."""
         given = self.correction if isinstance(self.correction, dict) else {"content": self.correction}
@@ -65,7 +60,7 @@ def decode_feedback(raw: bytes | None) -> Feedback:
             _ = feedback.corrected_reply
     except (msgspec.DecodeError, UnicodeError, RecursionError, TaskError) as error:
         raise ValueError(f'it is not feedback such as {{"target": "an id", "reward": 1.0}} ({error})') from None
-    if not (feedback.is_a_verdict or feedback.imitate):
+    if not feedback.imitate and (feedback.reward, feedback.correction, feedback.better_than) == (None, None, None):
         raise ValueError("the feedback has none of the fields reward, correction and better_than")
     if feedback.better_than is not None and str(feedback.better_than) == str(feedback.target):
         raise ValueError("the feedback says that its target is better than itself")

@@ -56,7 +56,7 @@ async def rated(prompts, temperature, length, advantage_of):
     for prompt, reply in zip(prompts, replies, strict=True):
         step = TokenStep(0, pack(prompt, TOKEN), pack(reply.tokens, TOKEN), pack(reply.logprobs, LOGPROB), 0)
         pointer = LivePointer([0], sampling, 0.0, [0], [advantage_of(reply.tokens)])
-        examples.append(live_example("id", pointer, [Replied("id", "id", "chain", 0, step, 0.0, sampling)]))
+        examples.append(live_example(pointer, [Replied("id", "id", "chain", 0, step, 0.0, sampling)]))
     return examples, replies
 
 
@@ -99,7 +99,7 @@ async def test_long_replies_that_one_old_version_sampled_teach_what_their_rating
 def foreign(tokens, advantage):
     step = TokenStep(0, pack([5, 6, 7], TOKEN), pack(tokens, TOKEN), bytes(4 * len(tokens)), NO_VERSION)
     pointer = LivePointer([0], Sampling(), 0.0, [0], [advantage])
-    return live_example("id", pointer, [Replied("id", "id", "chain", 0, step, 0.0, Sampling(), origin="import")])
+    return live_example(pointer, [Replied("id", "id", "chain", 0, step, 0.0, Sampling(), origin="import")])
 
 
 @pytest.mark.parametrize(("now", "expected"), [([0.2], [0.25]), ([1e-6], [1e-6]), ([0.5] * 2000, [0.5] * 2000)])

@@ -4,6 +4,7 @@ import importlib
 import json
 import subprocess
 import sys
+import uuid
 from contextlib import nullcontext
 from itertools import islice
 
@@ -98,3 +99,13 @@ def test_the_index_benchmark_trains_all_feedback_through_a_restart_and_a_rebuild
     index = load("feedback_index")
     report = index.on_fresh_broker(lambda folder, address: index.measure(folder, address, 1000))
     assert report["feedback"]["used"] == 3000 and not report["breaches"]
+
+
+@pytest.mark.slow
+@pytest.mark.fresh_processes
+async def test_an_import_that_is_killed_halfway_and_run_again_has_each_conversation_once(
+    load, tmp_path, broker, tiny_model
+):
+    result = await load("importing").many(tmp_path, broker, str(tiny_model), 4000, f"test-{uuid.uuid4().hex[:8]}")
+    assert result["each_once"] and result["again"]["status"] == 0
+    assert result["again"]["already_there"] >= 1000

@@ -15,8 +15,8 @@ from rich.console import Console
 
 from stream_rl.broker.kafka import KafkaLog
 from stream_rl.broker.opening import open_log
-from stream_rl.cli import evaluate as evaluating
 from stream_rl.cli import erasing, importing, mending, observing
+from stream_rl.cli import evaluate as evaluating
 from stream_rl.cli.arguments import ConfigPath, Json, JsonLogs, Overrides, RunPath, config_from
 from stream_rl.cli.project import write_project
 from stream_rl.cli.running import command, print_json, run, with_log

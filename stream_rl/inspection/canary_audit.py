@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from stream_rl.inspection.live_outcomes import LiveOutcomes
 from stream_rl.inspection.traffic_history import Take
 from stream_rl.stream.canary import Canary, Tally, Vote
+from stream_rl.stream.feedback import decode_feedback
 from stream_rl.stream.ledger_events import Verdict
 
 _FEWEST_VOTES, _ERROR, _TIGHTEST_AT = 20, 0.05, 300
@@ -96,6 +97,7 @@ def faulty_votes(outcomes: LiveOutcomes, oldest_reply: int, oldest_feedback: int
         return {at for at in naming(id) if at < take.progress.feedback_until} <= set(take.pointer.feedback or ())
 
     def is_imitated(take: Take) -> bool:
+        """That alone is no vote, and does not use the episode's up."""
         held = filter(None, map(outcomes.sent.get, take.pointer.feedback or ()))
         return any(decode_feedback(sent.record.value).imitate for sent in held)
 
@@ -111,7 +113,7 @@ def faulty_votes(outcomes: LiveOutcomes, oldest_reply: int, oldest_feedback: int
                 must[_key_of(vote)] += is_the_only_feedback(take) and not is_imitated(take)
         if not must <= Counter(map(_key_of, outcomes.history.votes.get(update, ()))) <= may:
             faulty.append(update)
-        was_taken.update(take.pointer.offsets[0] for take in rated[update])
+        was_taken.update(take.pointer.offsets[0] for take in rated[update] if not is_imitated(take))
     return [f"{len(faulty)} updates have other votes than their feedback gives, the first {n}" for n in faulty[:1]]
 
 

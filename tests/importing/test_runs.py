@@ -6,13 +6,21 @@ import msgspec
 import numpy as np
 import pytest
 
+from stream_rl.broker.log import Message
 from stream_rl.config.loading import as_config
 from stream_rl.episodes import TOKEN, TokenStep, pack, tokens_of
 from stream_rl.importing.inputs import rows_of, run_rows
+from stream_rl.inspection.audit import audit
+from stream_rl.rollout.foreign import ForeignEpisode
 from stream_rl.runtime.errors import InputError
+from stream_rl.stream.canary import Vote
+from stream_rl.stream.erasures import ERASURES, Erase
+from stream_rl.stream.ledger_events import LEDGER, Retracting, Updated
+from stream_rl.stream.live_events import LIVE
+from stream_rl.stream.retraction import Retraction, digest_of_name
 from tests.batching.bench import in_virtual_time
 from tests.importing.support import CHAT, Run, talk
-from tests.inspection.traffic import Traffic
+from tests.inspection.traffic import TOPICS, Traffic
 from tests.support.batches import Experiment
 from tests.support.models import tiny_model
 from tests.tools.formats.families import FAMILIES, QUESTION, TOOLS, chat_of, tokenizer_of
@@ -131,3 +139,49 @@ def test_a_run_is_not_imported_into_itself(tmp_path):
     for overrides in ([f"run.dir={folder}"], ["broker=127.0.0.1:9092", "run.name=shop"]):
         with pytest.raises(InputError, match="is the run that it would be imported into"):
             rows_of(folder, as_config(None, overrides))
+
+
+async def erase(log, topics, *requests):
+    async with log.writer() as writer:
+        await writer.write([Message(topics.erasures, ERASURES.encode(request)) for request in requests])
+
+
+def retracting(source):
+    rule = Retraction(digest_of_name(source), before=1000)
+    return LEDGER.encode(Retracting("request", 0, rule, 0, {}, [], None, 0))
+
+
+@in_virtual_time
+async def test_what_either_run_has_taken_back_is_left_out(tmp_path, old_config):
+    old, run = await old_run(), Run(tmp_path)
+    old.reply("hers", 103, step=step("i", "private"), user="eve")
+    old.write(TOPICS.weights, retracting("thumbs"))
+    await erase(old.log, TOPICS, Erase.of_episode("wrong"))
+    await run.log.create_topics(run.topics.specs(1))
+    await erase(run.log, run.topics, Erase.of_user("eve"), Erase.of_episode("right"))
+    report = await run.imports_run(old_config, old.log)
+    assert {one.episode for one in run.replies} == {"talk", "quiet", "pair", "left"}
+    assert [one["target"] for one in run.feedback] == ["chatcmpl-pair:1"] and report.erased == 3
+
+
+@in_virtual_time
+async def test_a_retracted_file_comes_back_only_under_another_name(tmp_path):
+    run, rows = Run(tmp_path), [{"messages": talk("a", "one")}]
+    report = await run.imports(rows)
+    run.log._append(Message(run.topics.weights, retracting(report.source)))
+    again, mended = await run.imports(rows), await run.imports(rows, "mended.jsonl")
+    assert (again.feedback, mended.feedback, mended.replies) == (0, 1, 0)
+
+
+@in_virtual_time
+async def test_a_reply_that_is_only_imitated_gives_no_vote_and_later_feedback_does(tmp_path):
+    (reply,) = ForeignEpisode(CHAT, "talk", "upstream").records(talk("a"), (), talk("a", "one")[1], "chatcmpl-1")
+    async with Run(tmp_path, reward_window=5).learner() as run:
+        run.log._append(Message(run.topics.live, LIVE.encode(msgspec.structs.replace(reply, trial=4))))
+        run.send("talk", imitate=True)
+        assert await run.advantages() == {"talk": [1]}
+        run.send("talk", -1)
+        assert await run.advantages() == {"talk": [-1]}
+    events = [LEDGER.decode(record.value) for record in run.records(run.topics.weights)]
+    assert [event.traffic.votes for event in events if isinstance(event, Updated)] == [[], [Vote(4, False, -1, "")]]
+    assert not (await audit(run.log, run.topics)).breaches

@@ -103,7 +103,7 @@ class Waiting:
             WHERE (target = ?1 OR other = ?1) AND coalesce(due, {_TAKEN}) = {_TAKEN}
         """
         pieces = ((time, decode_feedback(raw)) for key in episode.keys for time, raw in self._db.execute(query, (key,)))
-        sides = ((time, target) for time, one in pieces for target in (one.target, one.better_than))
+        sides = ((time, target) for time, one in pieces if not one.imitate for target in (one.target, one.better_than))
         return any(target is not None and episode.named_by(target, time) for time, target in sides)
 
     def look_again(self, offsets: Iterable[int]) -> None:

@@ -53,7 +53,8 @@ def piece_in(fields: Mapping[str, Any]) -> Piece:
         if isinstance(text := given.get("correction"), str) and text.startswith("{") and '"tool_calls"' in text:
             given["correction"] = msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise TaskError(f"its reward, imitate or correction cannot be read ({error})") from None
+        kinds = "'reward' must be a number such as -1.5, 'imitate' true or false, and a message in 'correction' JSON"
+        raise TaskError(f"{kinds} ({error})") from None
     meant = {key: fields[on] for key, on in (("target", "on"), ("better_than", "better_than_on")) if fields.get(on)}
     try:
         return Piece(*(decode_feedback(msgspec.json.encode(one)) for one in (given | meant, given)))

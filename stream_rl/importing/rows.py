@@ -47,7 +47,7 @@ class Item(msgspec.Struct, frozen=True):
 def items_in(row: Mapping[str, Any], count: Count) -> list[Item]:
     """Feedback that names another row's replies is an item of its own. Raise TaskError with the cause."""
     columns = {key: value for key, value in columns_in(row).items() if key != "exact_tokens"}
-    if "target" in columns and not columns.keys() & _CONVERSATIONS:
+    if columns.keys() & {"target", "reward", "correction", "better_than"} and not columns.keys() & _CONVERSATIONS:
         piece = piece_in(columns)
         return [Item([], [replace(piece, number=count(identity_of(piece.feedback)))])]
     is_logged = "target" in columns and any(key.strip().lower() in ("replies", "feedback") for key in row)

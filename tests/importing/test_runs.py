@@ -161,7 +161,7 @@ async def test_what_either_run_has_taken_back_is_left_out(tmp_path, old_config):
     await erase(run.log, run.topics, Erase.of_user("eve"), Erase.of_episode("right"))
     report = await run.imports_run(old_config, old.log)
     assert {one.episode for one in run.replies} == {"talk", "quiet", "pair", "left"}
-    assert [one["target"] for one in run.feedback] == ["chatcmpl-pair:1"] and report.erased == 3
+    assert [one["target"] for one in run.feedback] == ["chatcmpl-pair:1"] and (report.erased, report.refused) == (2, 1)
 
 
 @in_virtual_time

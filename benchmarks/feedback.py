@@ -1,16 +1,18 @@
 """What the served model learns from each kind of feedback, with a real `stream-rl train` and the `openai` client.
 
-.venv/bin/python benchmarks/feedback.py KIND DATA [--calls 2000] [--points 5] [--score-start] [--keep DIR] [key=value …]
+.venv/bin/python benchmarks/feedback.py KIND DATA [--calls 2000] [--points 5] [--schema] [--target 0.85] [key=value …]
 
 DATA is a folder with train.jsonl and test.jsonl, whose rows have a `text` and a one-word `label`. The calls classify
 the first file's texts, and the score is the served model's greedy accuracy on the second's. Every version is served,
 so that the score is the learner's. JSON lines go to standard output, and what the run prints to standard error.
+With --schema, each reply is held to a JSON schema with the labels as its enum, and `valid` is the share that fit it.
 """
 
 import argparse
 import asyncio
 import itertools
 import json
+import math
 import random
 import sys
 import tempfile
@@ -48,6 +50,7 @@ class Answer(NamedTuple):
 
     id: str
     label: str
+    """The right reply."""
     right: list[bool]
     """Whether each choice is the label."""
     luck: float
@@ -88,13 +91,23 @@ KINDS = {
 }
 
 
-def opening_for(rows: Sequence[Json]) -> list[Json]:
+def as_json(label: str) -> str:
+    return json.dumps({"label": label})
+
+
+def format_for(labels: Sequence[str]) -> Json:
+    properties = {"label": {"type": "string", "enum": labels}}
+    schema = {"type": "object", "properties": properties, "required": ["label"], "additionalProperties": False}
+    return {"type": "json_schema", "json_schema": {"name": "intent", "schema": schema, "strict": True}}
+
+
+def opening_for(rows: Sequence[Json], written: Callable[[str], str] = str) -> list[Json]:
     """A system message that names the labels, and each label's first row as a worked example."""
     examples = sorted({row["label"]: row["text"] for row in reversed(rows)}.items())
     labels = ", ".join(label for label, _ in examples)
     messages = [{"role": "system", "content": f"Classify the request. Answer with one word: {labels}."}]
     for label, text in examples:
-        messages += [{"role": "user", "content": text}, {"role": "assistant", "content": label}]
+        messages += [{"role": "user", "content": text}, {"role": "assistant", "content": written(label)}]
     return messages
 
 
@@ -102,8 +115,11 @@ def rows_in(file: Path) -> list[Json]:
     return [json.loads(line) for line in file.read_text(encoding="utf-8").split("\n") if line.strip()]
 
 
-def right_choices(reply: ChatCompletion, row: Json) -> list[bool]:
-    return [(choice.message.content or "").strip() == row["label"] for choice in reply.choices]
+def says(reply: ChatCompletion, text: str) -> list[bool]:
+    """For each choice. JSON may be spaced in several ways."""
+    return [
+        (one.message.content or "").strip().replace('": ', '":') == text.replace('": ', '":') for one in reply.choices
+    ]
 
 
 def in_parts(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
@@ -119,7 +135,13 @@ class Trial:
         self._options, self._config, self._client, self._follower = options, config, client, follower
         self._kind, self._batch = KINDS[options.kind], config.serve.episodes_per_update
         self._train, self._test = rows_in(options.data / "train.jsonl"), rows_in(options.data / "test.jsonl")
-        self._opening, self._rng = opening_for(self._train), random.Random(config.run.seed)
+        self._labels, self._written = sorted({row["label"] for row in self._train}), as_json if options.schema else str
+        self._always: Json = {"max_tokens": options.max_tokens or (24 if options.schema else 3)}
+        if options.schema:
+            self._always["response_format"] = format_for(self._labels)
+        self._opening, self._rng = opening_for(self._train, self._written), random.Random(config.run.seed)
+        self.valid: list[bool] = []
+        """For each reply, whether it is one of the labels."""
         self._began, self._calls, self._sent = time.monotonic(), 0, 0
         self.curve: list[Json] = []
 
@@ -141,6 +163,8 @@ class Trial:
             if number:
                 await self._until_waiting(at_most=self._batch - 1)  # the rest would wait for train.batch_timeout
                 await self._score()
+                if self.curve[-1]["score"] >= self._options.target:
+                    return
             await play(part)
         await self._until_waiting(at_most=0)
         await self._score()
@@ -156,16 +180,18 @@ class Trial:
     async def _call(self, row: Json, luck: float) -> Json | None:
         reply = await self._ask(row, **self._kind.asks_for)
         self._calls += 1
-        feedback = self._kind.feedback_on(Answer(reply.id, row["label"], right_choices(reply, row), luck))
+        label = self._written(row["label"])
+        feedback = self._kind.feedback_on(Answer(reply.id, label, says(reply, label), luck))
         if feedback and not self._kind.is_late:
             await self._send([feedback])
         return feedback
 
     async def _ask(self, row: Json, **asks_for: Any) -> ChatCompletion:
         messages = [*self._opening, {"role": "user", "content": row["text"]}]
-        return await self._client.chat.completions.create(
-            model="stream-rl", messages=messages, max_tokens=self._options.max_tokens, **asks_for
-        )
+        create = self._client.chat.completions.create
+        reply = await create(model="stream-rl", messages=messages, **self._always, **asks_for)
+        self.valid += map(any, zip(*(says(reply, self._written(label)) for label in self._labels), strict=True))
+        return reply
 
     async def _send(self, feedback: Sequence[Json]) -> None:
         for some in in_parts(feedback, LONGEST_LIST):
@@ -204,7 +230,7 @@ class Trial:
             replies = await asyncio.gather(*(self._ask(row, temperature=0, store=False) for row in rows))
             if any(reply.system_fingerprint != f"v{version}" for reply in replies):
                 return None
-            right += sum(right_choices(reply, row)[0] for reply, row in zip(replies, rows, strict=True))
+            right += sum(says(one, self._written(row["label"]))[0] for one, row in zip(replies, rows, strict=True))
         return round(right / len(self._test), 3)
 
 
@@ -225,6 +251,8 @@ async def measure(options: argparse.Namespace, scratch: Path) -> Json:
         "curve": scores,
         "best": max(scores),
         "final": scores[-1],
+        "replies": len(trial.valid),
+        "valid": sum(trial.valid) / len(trial.valid),
         "updates": report.version,
         "seconds": round(time.monotonic() - began),
         "feedback": msgspec.to_builtins(report.feedback),
@@ -240,7 +268,9 @@ if __name__ == "__main__":
     parser.add_argument("--calls", type=int, default=2000)
     parser.add_argument("--points", type=int, default=5, help="how many scores to take before the last")
     parser.add_argument("--score-start", action="store_true", help="score the untrained model too")
-    parser.add_argument("--max-tokens", type=int, default=3, help="room for the longest label and its end")
+    parser.add_argument("--max-tokens", type=int, help="room for the longest reply: by default 3, or 24 in JSON")
+    parser.add_argument("--schema", action="store_true", help="hold each reply to a JSON schema")
+    parser.add_argument("--target", type=float, default=math.inf, help="stop at this score")
     parser.add_argument("--keep", type=Path, help="a new folder to keep the run in, for `stream-rl replay`")
     given = parser.parse_intermixed_args()
     if given.calls < 1 or given.points < 0:

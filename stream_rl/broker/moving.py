@@ -8,7 +8,10 @@ from stream_rl.broker.archive import SETTINGS, Archive, archive_of, beginning, c
 from stream_rl.broker.kafka import KafkaLog
 from stream_rl.broker.log import Log, Record, TopicSpec, Writer
 
-_PIECE = 500
+PATIENCE = 30.0
+"""A transaction that is open for longer may be one that a restarted broker forgot to end. A new writer ends those."""
+_PIECE, _PAUSE = 500, 0.005
+"""A pause is about as long as the work on a piece. It leaves the interpreter to the thread that trains."""
 _TRANSACTION_BYTES = 2**21
 
 
@@ -25,7 +28,7 @@ async def pieces(
         async for records in chunks:
             for at in range(0, len(records), _PIECE):
                 yield [record for record in records[at : at + _PIECE] if record.offset < offsets.stop]
-                await asyncio.sleep(0)
+                await asyncio.sleep(_PAUSE)
             if records[-1].offset >= offsets.stop - 1:
                 return
 
@@ -33,7 +36,10 @@ async def pieces(
 async def copy_to_archive(
     log: Log, writer: Writer, topic: str, end: int, kept_of: Callable[[list[Record]], Awaitable[list[Record]]]
 ) -> None:
-    """Go on where the archive ends. Once this has returned, the topic may be trimmed up to `end`."""
+    """Go on where the archive ends. Once this has returned, the topic may be trimmed up to `end`.
+
+    It raises TimeoutError if its copies do not become readable.
+    """
     if (start := (await log.held_offsets(topic))[0].start) >= end:
         return
     if archive_of(topic) not in await log.partition_counts():
@@ -49,7 +55,10 @@ async def copy_to_archive(
                 written, messages, size = await writer.write(messages), [], 0
     if written := await writer.write(messages) if messages else written:
         # Kafka acknowledges a commit before readers can have it.
-        async with log.reader(archive_of(topic), {0: written[-1]}, skip_deleted=True) as reader:
+        async with (
+            asyncio.timeout(PATIENCE),
+            log.reader(archive_of(topic), {0: written[-1]}, skip_deleted=True) as reader,
+        ):
             while not await reader.poll(1.0) and (await log.held_offsets(archive_of(topic)))[0].start <= written[-1]:
                 continue
 

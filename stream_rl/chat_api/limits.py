@@ -12,9 +12,10 @@ import msgspec
 import numpy as np
 
 from stream_rl.chat_api.calls import ApiError, Call, TooLargeError
+from stream_rl.chat_api.constraint import Constraint
+from stream_rl.chat_api.rendering import rendered
 from stream_rl.rollout.chat_format import ChatFormat
 from stream_rl.rollout.dialogue import TokenPolicy
-from stream_rl.runtime.errors import InputError
 
 MOST_VALUES, MOST_PUNCTUATION, DEEPEST = 50_000, 500_000, 64
 MOST_MESSAGES, MOST_TOOLS = 4096, 512
@@ -55,10 +56,7 @@ def count_tokens(policy: TokenPolicy, call: Call) -> int:
     chat, most = policy.chat, policy.sampler.max_length
     if (tokens := rough_tokens_in_call(chat, call, most)) > most:
         return tokens
-    try:
-        text = chat.render(call.messages, call.tools) + call.prefill
-    except InputError as error:
-        raise ApiError(400, str(error), param="messages") from None
+    text = rendered(call, list(call.messages), Constraint(call, policy), chat).text + call.prefill
     return tokens if (tokens := rough_tokens(chat, text, most)) > most else len(chat.encode(text))
 
 

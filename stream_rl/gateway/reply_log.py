@@ -19,7 +19,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from stream_rl.episodes import common_prefix
+from stream_rl.episodes import common_prefix, with_grammar
 from stream_rl.gateway.recorder import PATIENCE, Recorder
 from stream_rl.gateway.spool import room_for
 from stream_rl.rollout.transcript import Prompt
@@ -76,7 +76,7 @@ class ReplyLog:
         index, step, ended = self.steps, reply.step, now()
         self.steps += 1
         if not self._is_recent(index - 1 if step.parent is None else step.parent, ended):
-            step = replace(step, keep=0, context=prompt.tokens.tobytes(), parent=None)
+            step = with_grammar(replace(step, keep=0, context=prompt.tokens.tobytes(), parent=None), prompt.grammar)
         reply = replace(reply, chain=self._chain, index=index, step=step, opening=prompt.opening_length)
         is_logged = await self._recorder.write(
             self._recorder.topics.live, [LIVE.encode(reply)], is_reserved=is_reserved

@@ -149,6 +149,7 @@ class Traffic:
         most = self._policy.limits.max_response_length
         sampled, stored = min(most, call.max_tokens or most), call.thread.messages if call.thread else None
         room = call.choices * room_for_a_reply(answer.receipt.prompt_tokens, sampled, stored)
+        room += call.choices * len(answer.prompt.grammar.encode())
         return room if self._recorder.reserve(room) else 0
 
     def _logged(self, episode: str, size: int) -> Memory:
@@ -193,7 +194,7 @@ class Traffic:
         self._recorder.release(arrival.room)
         self._memories.recount(arrival.episode, memory)
         self._count(-call.choices)
-        if not answer.task.cancelled() and (error := answer.task.exception()) is not None:
+        if not answer.task.cancelled() and (error := answer.task.exception()) and not answer.was_refused:
             self._model.suspect(error)
 
     def _count(self, replies: int) -> None:

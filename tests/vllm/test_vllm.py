@@ -278,6 +278,8 @@ async def test_settings_that_would_bias_training_are_refused(connect, server):
         ("model_config", "quantization", "fp8", "--quantization"),
         ("model_config", "logits_processors", ["a:B"], "--logits-processors"),
         ("lora_config", "target_modules", None, "--lora-target-modules"),
+        ("structured_outputs_config", "backend", "xgrammar", "backend guidance"),
+        ("structured_outputs_config", "reasoning_parser", "qwen3", "--reasoning-parser"),
         ("cache_config", "cache_dtype", "fp8", "--kv-cache-dtype"),
     ]:
         info = json.loads(answer)

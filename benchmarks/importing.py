@@ -24,7 +24,7 @@ from typing import Any
 import msgspec
 import openai
 import psutil
-from feedback import CALLERS, SETTINGS, in_parts, opening_for, right_choices, rows_in, served
+from feedback import CALLERS, SETTINGS, in_parts, opening_for, rows_in, says, served
 
 from stream_rl import load_config
 from stream_rl.broker.embedded.server import EmbeddedBroker
@@ -94,7 +94,7 @@ async def accuracy(client: openai.AsyncOpenAI, data: Path, version: int, max_tok
         reply = await client.chat.completions.create(
             model="stream-rl", messages=messages, max_tokens=max_tokens, temperature=0, store=False
         )
-        return reply.system_fingerprint == f"v{version}", right_choices(reply, row)[0]
+        return reply.system_fingerprint == f"v{version}", says(reply, row["label"])[0]
 
     async with asyncio.timeout(PATIENCE):
         while not (await ask(rows[0]))[0]:

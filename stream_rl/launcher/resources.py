@@ -60,8 +60,12 @@ class Gpus(NamedTuple):
 
 def only_serves(config: Config) -> bool:
     """Whether the run has a gateway, and nothing that a worker could play."""
+    return bool(config.serve.port) and has_nothing_to_play(config)
+
+
+def has_nothing_to_play(config: Config) -> bool:
     data, has_code = config.data, config.run.code or (config.agent, config.env) != (AgentConfig(), EnvConfig())
-    return bool(config.serve.port) and not (data.train or data.val or data.demonstrations or config.sources or has_code)
+    return not (data.train or data.val or data.demonstrations or config.sources or has_code)
 
 
 def count_samplers(config: Config) -> int:

@@ -7,14 +7,17 @@ import math
 import os
 import time
 
+from msgspec.structs import replace
+
 from stream_rl.broker.embedded.server import EmbeddedBroker
 from stream_rl.broker.log import Log, OutageError
-from stream_rl.broker.opening import own_log
+from stream_rl.broker.opening import open_log, own_log
 from stream_rl.chat_api.runners import runner_for
 from stream_rl.config import Config
 from stream_rl.config.checks import require_trainable
 from stream_rl.config.keys import Keys
 from stream_rl.config.run_folder import RunFolder
+from stream_rl.config.schema import LOCAL_BROKERS
 from stream_rl.config.sources import has_own_tasks, only_imitates
 from stream_rl.data.sources import load_run_data
 from stream_rl.inference.vllm.settings import require_temperatures
@@ -23,7 +26,14 @@ from stream_rl.launcher.launch import GATEWAY, LEARNER, Service, plan_services
 from stream_rl.launcher.notices import Mailbox, Notice
 from stream_rl.launcher.progress import ProgressView
 from stream_rl.launcher.promotion_watch import PromotionWatch
-from stream_rl.launcher.resources import available_cores, divide_cores, only_serves, thread_environment, visible_gpus
+from stream_rl.launcher.resources import (
+    available_cores,
+    divide_cores,
+    has_nothing_to_play,
+    only_serves,
+    thread_environment,
+    visible_gpus,
+)
 from stream_rl.launcher.restarts import Deaths, disk_full
 from stream_rl.model.hub import fetch_model
 from stream_rl.runtime.concurrency import in_thread, run_all, run_beside
@@ -34,6 +44,7 @@ from stream_rl.stream.requests import Requests
 from stream_rl.stream.resuming import check_resume
 from stream_rl.stream.topic_checks import warn_of_weak_topics
 from stream_rl.stream.topics import Topics, ensure_topics
+from stream_rl.stream.upgrade import has_topic
 from stream_rl.telemetry.trackers import require_trackers
 
 _WORKER_EXIT_DEADLINE = 15.0
@@ -48,10 +59,12 @@ async def train(config: Config, view: ProgressView) -> None:
     if config.rollout.engine == "vllm" or config.rollout.base_url:  # else the sampler is picked, and checks, later
         require_temperatures(config)
     folder.check()
-    services = plan_services(config, available_cores(), visible_gpus())
+    only_imports = await _has_only_imports(config, folder)
+    planned = replace(config, rollout=replace(config.rollout, workers=0)) if only_imports else config
+    services = plan_services(planned, available_cores(), visible_gpus())
     if config.serve.port:
         Keys.for_serving(config.serve)
-    if not only_serves(config):
+    if not (only_serves(config) or only_imports):
         (await in_thread(runner_for, config)).require_reward()
     await in_thread(load_run_data, config)
     await in_thread(fetch_model, config.model.name)
@@ -66,6 +79,15 @@ async def train(config: Config, view: ProgressView) -> None:
         if error.errno == errno.ENOSPC:
             raise disk_full(folder.path) from error
         raise
+
+
+async def _has_only_imports(config: Config, folder: RunFolder) -> bool:
+    """Whether it has neither tasks nor a gateway of its own, and its log has conversations all the same."""
+    has_no_log = config.broker in LOCAL_BROKERS and not folder.kafka.is_dir()
+    if config.serve.port or has_no_log or not has_nothing_to_play(config):
+        return False
+    async with open_log(config, "visitor") as log:
+        return await has_topic(log, live := Topics(config.run.name).live) and (await log.held_offsets(live))[0].stop > 0
 
 
 async def _train_in(folder: RunFolder, config: Config, services: list[Service], view: ProgressView) -> None:

@@ -6,7 +6,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stream_rl.episodes import LOGPROB, Episode, Objective, parents_of, tokens_of
+from stream_rl.episodes import LOGPROB, NO_VERSION, Episode, Objective, parents_of, tokens_of
 
 Choices = dict[int, bytes]
 """The places in a constrained reply where the model had a choice, each with the mask that it chose under."""
@@ -30,6 +30,8 @@ class Sample:
     """Whether `algorithm.max_drift` applies to it."""
     masks: Sequence[bytes | None] = ()
     """One for each trained token, if any has one."""
+    is_foreign: bool = False
+    """Whether no version of this run drew it, so that its `sampler_logprobs` say nothing."""
 
     @property
     def has_feedback(self) -> bool:
@@ -93,7 +95,8 @@ def samples_of(
             columns["given"] = torch.tensor([given[i] for i in places for _ in masks[i]])
             columns["starts"] = torch.tensor([at == 0 for i in places for at in range(len(masks[i]))])
         under = [mask for i in places for mask in masks[i].values()] if any(choices) else ()
-        samples.append(Sample(tokens, trained, columns, objective, temperatures[index], may_be_stale, under))
+        kind = objective, temperatures[index], may_be_stale, under, steps[index].version == NO_VERSION
+        samples.append(Sample(tokens, trained, columns, *kind))
     return samples
 
 

@@ -5,6 +5,7 @@ Each episode gives one example to reinforce, in which every reply has an advanta
 - The ratings of one source for the same replies add up, and the sum's standing is their advantage (baselines.py).
 - A correction is a rating of -1, unless it says what the reply said. It also gives an example to imitate.
 - A preference adds 1 for the better side and -1 for the worse. Replies that led to both get nothing.
+- What is to be imitated gets 1. Beside good feedback it gets as much as that gave, and beside bad feedback nothing.
 - Where the bad outweighs the good, episodes without feedback make up the difference. Pushing replies down only says
   what not to do, and the probability would go to anything else, nonsense included.
 """
@@ -51,6 +52,11 @@ class _Lesson:
     @property
     def advantages(self) -> list[float]:
         return self.pointer.advantages or []
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether any feedback says more than that it is to be imitated."""
+        return bool(self.ratings) or not all(credit.gives_way for credit in self.verdicts)
 
     def add_up(self, baselines: Mapping[str, Baseline], sampling: Sampling) -> None:
         rated = [
@@ -109,7 +115,7 @@ class Lessons:
     def votes(self, is_first: Callable[[LiveEpisode], bool]) -> list[Vote]:
         """An episode votes with its first feedback, if all that this credits came from one side of one canary."""
         votes = []
-        for lesson in (one for one in self._lessons.values() if one.feedback and is_first(one.episode)):
+        for lesson in (one for one in self._lessons.values() if one.is_judged and is_first(one.episode)):
             credited = list(itertools.compress(lesson.lineage.records, lesson.advantages))
             sides = {(reply.trial, reply.step.version == reply.trial) for reply in credited}
             if (
@@ -131,6 +137,8 @@ class Lessons:
     def _add(self, match: Match) -> None:
         offset, feedback = match.piece.offset, match.piece.feedback
         lesson, places = self._credit(match.target, offset)
+        if feedback.imitate:
+            lesson.verdicts.append(Credit([offset], sorted(places), 1.0, gives_way=True))
         if feedback.reward is not None:
             key = places, digest_of_name(feedback.source)
             before = lesson.ratings.get(key, Credit([], sorted(places), 0.0))
@@ -148,7 +156,7 @@ class Lessons:
     def _add_correction(self, match: Match, lesson: _Lesson) -> None:
         """It takes the place of the last reply that it names. Of that call's choices, it rates those that differ."""
         named, replies, records = match.target.replies, lesson.episode.replies, lesson.lineage.records
-        last = max(named, key=lambda reply: reply.began)
+        last = max(reversed(named), key=lambda reply: reply.began)
         for reply in (choices := [reply for reply in named if reply.call == last.call]):
             offsets = [one.offset for one in replies[: replies.index(reply) + 1]]
             pointer = LivePointer(offsets, self._sampling, None, [match.piece.offset], is_corrected=True)

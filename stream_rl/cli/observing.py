@@ -145,7 +145,7 @@ def report(
     with command():
         config = load_config(run_path, overrides or ())
         folder = RunFolder(config)
-        file = output or folder.path / "report.html"
+        file = output or folder.report
         if file.is_dir():
             raise InputError(f"--output names a file, and {file} is a folder.")
         write_atomically(file, render(config, run(gather(config))).encode(errors="backslashreplace"))

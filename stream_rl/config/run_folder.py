@@ -48,6 +48,7 @@ class RunFolder:
         self.promoted = self.path / "promoted.txt"
         """The number of the version that gateways serve, if that is not simply the newest."""
         self.index = self.path / "index"
+        self.report = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.weights = config.weights.store or str(self.path / "weights")

@@ -136,7 +136,7 @@ class _Erasing:
 
     def _delete_the_report(self) -> None:
         if self._folder.identity():
-            (self._folder.path / "report.html").unlink(missing_ok=True)
+            self._folder.report.unlink(missing_ok=True)
 
     async def _has_leftovers(self, log: Log) -> bool:
         existing = await log.partition_counts()

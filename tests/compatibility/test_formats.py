@@ -10,6 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from stream_rl import number_reward_fn
+from stream_rl.broker.archive import entries_in
 from stream_rl.broker.log import Record
 from stream_rl.config import load_config
 from stream_rl.config.loading import as_config
@@ -21,10 +22,11 @@ from stream_rl.rollout.program import Program
 from stream_rl.runtime.errors import StreamRLError
 from stream_rl.stream import events, ledger_events
 from stream_rl.stream.canary import Canary, Vote
+from stream_rl.stream.erasures import ERASURES, Erase, Erased, Erasing, ErasureDone, digest
 from stream_rl.stream.events import Try
-from stream_rl.stream.examples import LivePointer, Outcome
-from stream_rl.stream.live_events import LIVE, Replied, Stamp, Tick
-from stream_rl.stream.requests import CONTROL, Promote, RollBack
+from stream_rl.stream.examples import Credit, LivePointer, Outcome
+from stream_rl.stream.live_events import LIVE, Exchange, Replied, Stamp, Tick
+from stream_rl.stream.requests import CONTROL, Promote, Retract, RollBack
 from stream_rl.stream.scores import Best, Scores
 from stream_rl.stream.source_states import DataSetProgress, DeadLettersState, TasksState
 from stream_rl.stream.traffic_state import FeedbackState, TrafficProgress, TrafficState
@@ -115,16 +117,36 @@ SCORES, BEST = Scores([0.5, 1.0], 0.0, 1.0, False), Best(2, [0.5, 0.75], 4, 0.2,
 TRYING = ledger_events.GateState(
     made.version(2), BEST, "ab", [SCORES], 4, BEST, 1, 2, made.version(3, FILES), CANARY, BEST
 )
+REPLIED = Replied("e", "chatcmpl-1", "chain", 0, SAMPLES["STEPS"][1].step, 0.5, Sampling(0.7), 1, 2, "user", 3)
+RETRACT = Retract("request", "crm", 9, 1.0, 2.0)
+RETRACTING = ledger_events.Retracting("request", 4, RETRACT.rule, 2, {"trained": 1}, [(3, 4)], made.version(2), 2, 1)
+LEARNING.retract(RETRACT.rule, RETRACTING.outcomes, RETRACTING.tainted)
+CREDITS = [Credit([2], [0], 0.5, 4.0), Credit([3], [1], -1.0)]
 SAMPLES_3 = {
-    CONTROL: [RollBack("request", "best"), Promote("request", 3)],
-    LIVE: [Replied("e", "chatcmpl-1", "chain", 0, SAMPLES["STEPS"][1].step, 0.5, Sampling(0.7), 1, 2, "user", 3)],
+    CONTROL: [RollBack("request", "best"), Promote("request", 3), RETRACT, Retract("request", erasure=True)],
+    LIVE: [
+        REPLIED,
+        replace(
+            REPLIED, step=replace(REPLIED.step, grammar="start: /a+/"), exchange=Exchange("resp_1", 2, b"[]", b"{}")
+        ),
+        replace(REPLIED, step=replace(REPLIED.step, version=-1), origin="import", is_last=True),
+        Tick(3),
+    ],
+    ERASURES: [
+        Erase("request", user="0" * 32, retrain=True),
+        Erasing("searching the log"),
+        Erased("request", ["1" * 32], [(4, Stamp("0" * 16, 7, 1.5))], [(2, None)], [0]),
+        ErasureDone("request", ["run.live"]),
+    ],
     ledger_events.LEDGER: [
         ledger_events.Updated(
             made.version(1, FILES),
             [
                 made.outcome("b0-0", "t", "trained", "", [Try(3, 1, 0)], 0.5),
                 Outcome("d", "demonstrations", "imitate", "b0-1", "failed", [], [], "why", "b0-1"),
-                replace(SERVED, episodes=[LivePointer([4, 8], Sampling(0.7), 1.0, [2, 3], [0.5, -1.0])]),
+                replace(
+                    SERVED, episodes=[LivePointer([4, 8], Sampling(0.7), 1.0, [2, 3], [0.5, -1.0], credits=CREDITS)]
+                ),
                 replace(SERVED, objective="imitate", episodes=[LivePointer([4], Sampling(), None, [3], None, True)]),
             ],
             {},
@@ -139,13 +161,23 @@ SAMPLES_3 = {
         ledger_events.Verdict(3, "withdrawn", -0.4, -0.05, 2, "canary", "why", canary=CANARY),
         ledger_events.Verdict(3, "promoted", by="hand", request="request", published=made.version(3, FILES)),
         ledger_events.RolledBack(made.version(4, FILES), 1, [], "", is_served=False),
+        RETRACTING,
+        ledger_events.RolledBack(made.version(5, FILES), 2, [], "request", retrained=[(3, 4)]),
         REFUSED,
         ledger_events.RunSnapshot(
-            replace(SERVING, last_answer=REFUSED, traffic=LEARNING, gate=TRYING),
+            replace(
+                SERVING,
+                last_answer=REFUSED,
+                traffic=LEARNING,
+                gate=TRYING,
+                last_retraction=RETRACTING,
+                tainted=[(3, 4)],
+            ),
             TASKS,
             DeadLettersState(1, {0: 1}, [("t", 0, 4)]),
             12,
             WAITING,
+            [2, 5],
         ),
     ],
 }
@@ -183,6 +215,12 @@ def test_the_waiting_feedback_and_a_gateways_key_still_read_as_they_were_written
     stored = msgspec.json.decode((GOLDEN / "events-3.json").read_bytes(), type=list[list[bytes]])
     assert ledger_events.LEDGER.decode(stored[-1][-1]).feedback.offsets.tolist() == [6, 7]
     assert Stamp.of(Record(0, 0, b"gateway 0123456789abcdef 7 1500", b"")) == Stamp("0123456789abcdef", 7, 1.5)
+
+
+def test_an_archives_entries_and_the_ledgers_digests_still_read_as_they_were_written():
+    stored = [Record(0, 0, b"start 3", b""), Record(0, 2, b"5", b"\x93\xc4\x01k\xc4\x02{}\xcb?\xf8\0\0\0\0\0\0")]
+    assert list(entries_in(stored)) == [(0, 3, None), (2, 5, Record(0, 5, b"k", b"{}", 1.5))]
+    assert (RETRACT.rule.source, digest("user", "eve")) == ("2d018fc03683060c", "04333a6c2751afc3625a2f0ab1f22171")
 
 
 def test_a_checkpoint_under_another_versions_name_is_not_restored(tmp_path, warnings):

@@ -1,9 +1,9 @@
 """One `stream-rl retract` after a second source has poisoned the served model, while calls go on.
 
-.venv/bin/python benchmarks/retract.py DATA [--learned 0.85] [--poisoned 0.5] [key=value …]
+.venv/bin/python benchmarks/retract.py DATA [--learned 0.85] [--poisoned 0.5] [--keep DIR] [key=value …]
 
 DATA and the score are those of feedback.py, and every version is served. The source `app` rates each reply and corrects
-the wrong ones, until the score reaches `--learned`. From then on it gets a quarter of the replies, and `crm` rates the
+the wrong ones, until the score reaches `--learned`. From then on it rates a fifth of the replies, and `crm` rates the
 others the wrong way round, until the score is under `--poisoned`. JSON lines go to standard output.
 """
 
@@ -34,7 +34,8 @@ def from_the_app(answer: Answer) -> Json:
 
 
 def mostly_inverted(answer: Answer) -> Json:
-    return from_the_app(answer) if answer.luck < 0.25 else thumb(answer, flipped=1.0) | {"source": "crm"}
+    is_bad = answer.luck >= 0.2
+    return thumb(answer, flipped=float(is_bad)) | {"source": "crm" if is_bad else "app"}
 
 
 class Poisoning(Trial):
@@ -70,7 +71,7 @@ class Poisoning(Trial):
 
 async def measure(options: argparse.Namespace, scratch: Path) -> Json:
     (file := scratch / "config.yaml").write_text(msgspec.yaml.encode(SETTINGS).decode())
-    overrides = [f"run.dir={scratch / 'run'}", f"serve.port={free_port()}", *options.overrides]
+    overrides = [f"run.dir={options.keep or scratch / 'run'}", f"serve.port={free_port()}", *options.overrides]
     topics = Topics((config := load_config(file, overrides)).run.name)
     async with served(file, overrides, sys.stderr) as client, visit_run(config) as log:
         async with Ledger(topics.weights, history=False).following(log) as follower:
@@ -91,6 +92,7 @@ if __name__ == "__main__":
     parser.add_argument("--learned", type=float, default=0.85)
     parser.add_argument("--poisoned", type=float, default=0.5)
     parser.add_argument("--calls", type=int, default=160, help="how many there are between two scores")
+    parser.add_argument("--keep", type=Path, help="a new folder to keep the run in")
     parser.set_defaults(kind="corrections", max_tokens=3)
     with tempfile.TemporaryDirectory() as folder:
         print(json.dumps(asyncio.run(measure(parser.parse_intermixed_args(), Path(folder)))))

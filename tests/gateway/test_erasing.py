@@ -25,9 +25,9 @@ async def test_a_request_waits_in_the_spool_behind_its_replies_and_the_gateway_t
 
     async def is_forgotten():
         try:
-            await client.responses.retrieve(stored.id)
-        except openai.NotFoundError:
-            return True
+            await client.responses.create(model="any", input="And?", previous_response_id=stored.id, store=False)
+        except openai.BadRequestError as error:
+            return error.code == "previous_response_not_found"
 
     run = served()
     run.log = ArchivedLog(run.log)

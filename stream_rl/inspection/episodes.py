@@ -14,6 +14,7 @@ from stream_rl.batching.fetch import fetch_examples, read_versions
 from stream_rl.batching.retraction.blame import read_void
 from stream_rl.broker.log import Log, Reader, Record
 from stream_rl.config.sources import source_named_by
+from stream_rl.data.calls import Call
 from stream_rl.data.demonstrations import ExactTokens
 from stream_rl.episodes import EndReason
 from stream_rl.inspection.turns import Turn, TurnReader
@@ -60,6 +61,7 @@ class LiveConversation(Conversation, frozen=True, kw_only=True):
     outcome: str | None
     updates: list[int]
     feedback: list[dict[str, Any]]
+    calls: list[Call] = []
 
 
 class LiveFacts(msgspec.Struct, frozen=True):
@@ -156,6 +158,7 @@ class FoundEpisode(NamedTuple):
             outcome=live.outcome,
             updates=live.updates,
             feedback=live.feedback,
+            calls=reader.calls(steps, self.episode.replies, shown.messages) if as_demonstration else [],
         )
 
     def _to_imitate(self) -> list[int]:

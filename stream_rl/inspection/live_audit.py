@@ -156,12 +156,12 @@ class LiveAuditor:
         states = Counter(why for at, why in history.decided.items() if at not in known) + Counter(
             history.before.feedback
         )
-        states["erased"] += sum(not history.is_counted(at) for at in erasures.feedback)
         # The ledger says what the retracted records had been, and the recount has moved those that it can see.
-        unseen = history.taken_back - Counter(why for at, why in history.decided.items() if at in outcomes.retracted)
-        moved = unseen & states
-        states["retracted"] += moved.total() - sum(map(history.is_counted, outcomes.retracted))
+        seen = outcomes.retracted.keys() | erasures.feedback.keys()
+        moved = (history.taken_back - Counter(why for at, why in history.decided.items() if at in seen)) & states
         states.subtract(moved)
+        states["retracted"] += moved.total() - sum(map(history.is_counted, outcomes.retracted))
+        states["erased"] += sum(not history.is_counted(at) for at in erasures.feedback)
         return states
 
     def _count_missing_feedback(self, oldest: int, numbered: int, erased: Container[int]) -> Counter[str]:

@@ -35,7 +35,7 @@ async def read_serving(log: Log, topics: Topics, ledger: Ledger) -> Serving | No
         return None
     start = {0: max(0, end - _RECENT_RECORDS)}
     recent = [pair async for pair in read_events(log, topics.live, LIVE, start, skip_deleted=True)]
-    replies = ((at, one) for at, one in recent if isinstance(one, Replied))
+    replies = ((at, one) for at, one in recent if isinstance(one, Replied) and not one.origin)
     calls = list({one.reply: (at.time, one.seconds, one.step.version) for at, one in replies}.values())
     median, p99 = np.quantile([seconds for _, seconds, _ in calls], [0.5, 0.99]).tolist() if calls else (None, None)
     span = calls[-1][0] - calls[0][0] if calls else 0

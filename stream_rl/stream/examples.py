@@ -36,6 +36,8 @@ class Credit(msgspec.Struct, frozen=True, array_like=True):
     value: float
     rating: float | None = None
     """The sum of one source's ratings, if `value` is that sum's standing."""
+    gives_way: bool = False
+    """Whether it only says that the replies are to be imitated, so that other feedback overrules it."""
 
 
 class LivePointer(msgspec.Struct, frozen=True, array_like=True, tag="live"):

@@ -54,6 +54,11 @@ class Replied(Event, frozen=True):
     """The canary's candidate, if chance chose between that and the served version for this reply's episode."""
     exchange: Exchange | None = None
     """Only a reply of the Responses API has one."""
+    origin: str = ""
+    """Where it came from, such as `import`, if this run did not draw it. Its step then has the version -1, and zeros
+    for log-probabilities."""
+    is_last: bool = False
+    """Whether its episode ends with it, and not a window later."""
 
 
 class Tick(Event, frozen=True):

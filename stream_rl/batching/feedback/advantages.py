@@ -11,7 +11,7 @@ from stream_rl.stream.examples import Credit, LivePointer
 def with_credits(offsets: list[int], sampling: Sampling, feedback: list[int], credits: list[Credit]) -> LivePointer:
     """The episode as far as its last reply with an advantage. Several sources' ratings of a reply are averaged."""
     terms, standings = list[tuple[Sequence[int], float]](), defaultdict[tuple[int, ...], list[float]](list)
-    for credit in credits:
+    for credit in (credit for credit in credits if not credit.gives_way):
         if credit.rating is None:
             terms.append((credit.places, credit.value))
         else:
@@ -21,6 +21,10 @@ def with_credits(offsets: list[int], sampling: Sampling, feedback: list[int], cr
         for place in places:
             if place < len(sums):  # credits that cancelled out may lie beyond a logged example's replies
                 sums[place] += value
+    if (imitated := {at for one in credits if one.gives_way for at in one.places}) and min(sums) >= 0:
+        # Beside other feedback it leaves the episode's mean as it is, since that may be a vote.
+        usual = mean_of_credited([min(1.0, value) for value in sums]) if terms or standings else 1.0
+        sums = [value or usual * (place in imitated) for place, value in enumerate(sums)]
     length = max((place + 1 for place, value in enumerate(sums) if value), default=len(sums))
     advantages = [max(-1.0, min(1.0, value)) for value in sums[:length]]
     reward = math.fsum(ratings) if (ratings := [one.rating for one in credits if one.rating is not None]) else None

@@ -21,6 +21,7 @@ def unpack(folder, name="stopped-run-1"):
         archive.extractall(folder, filter="data")
     for file in (folder / "run" / "config.yaml", folder / "run" / "run.json"):
         file.write_text(file.read_text().replace("@HERE@", str(folder)))
+    (folder / "run" / "broker.txt").unlink(missing_ok=True)  # two copies that start together would take one port
     return folder / "run"
 
 

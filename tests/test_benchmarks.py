@@ -110,7 +110,6 @@ def test_the_index_benchmark_trains_all_feedback_through_a_restart_and_a_rebuild
 
 
 @pytest.mark.slow
-@pytest.mark.fresh_processes
 async def test_an_import_that_is_killed_halfway_and_run_again_has_each_conversation_once(
     load, tmp_path, broker, tiny_model
 ):

@@ -1,6 +1,7 @@
 """The feedback that an import publishes, and how it is known again in the log."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,7 +58,7 @@ def piece_in(fields: Mapping[str, Any]) -> Piece:
         raise TaskError(f"{kinds} ({error})") from None
     meant = {key: fields[on] for key, on in (("target", "on"), ("better_than", "better_than_on")) if fields.get(on)}
     try:
-        return Piece(*(decode_feedback(msgspec.json.encode(one)) for one in (given | meant, given)))
+        return Piece(decode_feedback(msgspec.json.encode(given | meant)), decode_feedback(msgspec.json.encode(given)))
     except ValueError as error:
         raise TaskError(str(error)) from None
 
@@ -68,8 +69,8 @@ def standing_pieces(records: list[Mapping[str, Any]]) -> list[Piece]:
     for piece in (piece_in(record) for record in records if record.get("outcome") not in _LEFT_OUT):
         sent = piece.sent
         slots[object() if sent.id is None else (str(sent.target), str(sent.source), str(sent.id))] = piece
-    counts, numbered = dict[str, int](), list[Piece]()
+    counts, numbered = Counter[str](), list[Piece]()
     for piece in slots.values():
-        counts[identity] = counts.get(identity := identity_of(piece.feedback), 0) + 1
+        counts[identity := identity_of(piece.feedback)] += 1
         numbered.append(replace(piece, number=counts[identity]))
     return numbered

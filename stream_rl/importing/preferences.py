@@ -37,7 +37,7 @@ def sides_in(columns: Mapping[str, Any]) -> list[Demonstration]:
 
 
 def _is_a_reply(item: object) -> bool:
-    return MessageReader("a message of 'chosen' or 'rejected'").read(item)[0]["role"] == "assistant"
+    return bool(MessageReader("a message of 'chosen' or 'rejected'").read(item)[0]["role"] == "assistant")
 
 
 def _spoken_turns(text: object) -> list[Any]:

@@ -93,6 +93,6 @@ if __name__ == "__main__":
     parser.add_argument("--poisoned", type=float, default=0.5)
     parser.add_argument("--calls", type=int, default=160, help="how many there are between two scores")
     parser.add_argument("--keep", type=Path, help="a new folder to keep the run in")
-    parser.set_defaults(kind="corrections", max_tokens=3)
+    parser.set_defaults(kind="corrections", max_tokens=3, schema=False)
     with tempfile.TemporaryDirectory() as folder:
         print(json.dumps(asyncio.run(measure(parser.parse_intermixed_args(), Path(folder)))))

@@ -165,9 +165,9 @@ class _SpoolFile:
             folders = self._path.parent.parent, self._path.parent
             for folder in folders:
                 folder.mkdir(0o700, parents=True, exist_ok=True)
-            if (lock := _lock(self._path, os.O_CREAT)) is None:
-                raise BlockingIOError("another gateway took the new file for an abandoned one")
-            self._lock = lock
+            # It gets its name only once it is locked, or it could be taken for an abandoned one.
+            self._lock = _lock(unnamed := self._path.with_suffix(".new"), os.O_CREAT)
+            unnamed.rename(self._path)
             for folder in folders:
                 sync(folder.parent)
             sync(self._path.parent)

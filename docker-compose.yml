@@ -122,6 +122,7 @@ services:
       <<: *environment
       STREAM_RL_API_KEY:
       STREAM_RL_REWARD_KEY:
+      STREAM_RL_UPSTREAM_KEY:
 
   monitor:
     <<: *service

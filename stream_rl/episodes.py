@@ -17,6 +17,8 @@ Objective = Literal["reinforce", "imitate"]
 """How an episode is trained: by its advantage, or by cross-entropy on what it said."""
 NO_VERSION = -1
 """The version of a step that this run did not draw, such as an imported one. It has no log-probabilities either."""
+UPSTREAM = NO_VERSION
+"""In the place of a version's number: the model that `serve.upstream` names."""
 MAX_TRIES = 3
 """How often an episode that fails is tried, and how many workers may die on one group."""
 AS_ITS_PARENT = "="
@@ -54,6 +56,10 @@ class EndReason(enum.StrEnum):
     @property
     def worth_retrying(self) -> bool:
         return self in (EndReason.ENV_ERROR, EndReason.ENV_TIMEOUT, EndReason.SAMPLER_ERROR)
+
+
+def version_in_words(number: int) -> str:
+    return "the upstream" if number == UPSTREAM else f"version {number}"
 
 
 def is_correct(reward: float, verdict: object = None) -> bool:

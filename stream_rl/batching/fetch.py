@@ -110,6 +110,8 @@ def live_example(pointer: LivePointer, replies: Sequence[Replied]) -> Example:
         steps = steps_of(replies)
     except LookupError:
         problem = "one of its steps continues a step that the episode lacks"
+    if not all(reply.step.sampled for reply in replies):
+        problem = "the upstream gave a reply that this model cannot be trained on"
     if len(replies) < len(pointer.offsets):
         problem = "its steps have been deleted from the log"
     ending = Ending(EndReason.DONE, pointer.reward or 0.0, is_correct(pointer.reward or 0.0))

@@ -23,6 +23,8 @@ OnTurn = Callable[[int, Turn], Awaitable[None]]
 
 
 class Answer:
+    relay, held_bytes = None, 0
+
     def __init__(self, call: Call, dialogue: TokenDialogue, prompt: Prompt, constraint: Constraint) -> None:
         self.receipt = Receipt(f"chatcmpl-{uuid.uuid4().hex}", int(time.time()), len(prompt.tokens))
         self._call = call

@@ -32,8 +32,6 @@ _ERROR_TYPES = {
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
-    500: "api_error",
-    503: "api_error",
 }
 
 
@@ -112,20 +110,20 @@ def whole(call: Call, receipt: Receipt, choices: Sequence[Choice]) -> dict[str, 
 
 def error(error: ApiError) -> dict[str, Any]:
     message = error.in_anthropic_words if isinstance(error, TooLongError) else str(error)
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 class _Events:
     def __init__(self, call: Call, receipt: Receipt) -> None:
         self._call = call
-        self._receipt = receipt
+        self.receipt = receipt
         self._index, self._kind = -1, ""
         """The block that is open."""
 
     def begin(self) -> Iterator[bytes]:
         nothing_yet: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None}
-        yield named_event("message_start", message=_envelope(self._receipt, 0) | nothing_yet)
+        yield named_event("message_start", message=_envelope(self.receipt, 0) | nothing_yet)
 
     def add(self, delta: Delta) -> Iterator[bytes]:
         for kind, text in (("thinking", delta.reasoning * self._call.shows_reasoning), ("text", delta.content)):
@@ -142,7 +140,7 @@ class _Events:
         if self._kind in ("", "thinking"):
             yield from self._open(_block("text", ""))
         yield named_event("content_block_stop", index=self._index)
-        yield named_event("message_delta", delta=_ending(choice), usage={"output_tokens": choice.tokens})
+        yield named_event("message_delta", delta=_ending(choice), usage=_envelope(self.receipt, choice.tokens)["usage"])
         yield named_event("message_stop")
 
     def fail(self, failure: ApiError) -> Iterator[bytes]:

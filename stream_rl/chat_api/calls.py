@@ -1,12 +1,13 @@
 """A call of the chat API and its answer, in no dialect's words. Messages have the form that ChatFormat takes."""
 
-from collections.abc import Iterator, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
-from stream_rl.episodes import Sampling
+from stream_rl.episodes import UPSTREAM, Sampling
 from stream_rl.inference.base import Generate
 from stream_rl.rollout.chat_format import Message
 
@@ -25,6 +26,8 @@ class ApiError(Exception):
         self.status = status
         self.param = param
         self.code = code
+        self.retry_after = 0
+        """The seconds that an upstream has asked to be left alone for."""
 
 
 class TooLongError(ApiError):
@@ -109,6 +112,10 @@ class Call:
     """What to store with the reply, if a later call may go on from its id."""
     echo: dict[str, Any] = field(default_factory=dict)
     """The fields of the request that its dialect repeats in the answer."""
+    is_verbatim: bool = False
+    """Whether an upstream can be sent its body as it is."""
+    refusal: ApiError | None = None
+    """Why the model cannot take it, if an upstream may."""
 
     def __post_init__(self) -> None:
         names = [tool["function"]["name"] for tool in self.tools]
@@ -156,7 +163,12 @@ class Receipt(NamedTuple):
 
     @property
     def fingerprint(self) -> dict[str, str]:
-        return {} if self.version is None else {"system_fingerprint": f"v{self.version}"}
+        return {} if self.version is None else {"system_fingerprint": name_of(self.version)}
+
+
+def name_of(version: int) -> str:
+    """The `model` that asks for a version, and the fingerprint of its replies."""
+    return "upstream" if version == UPSTREAM else f"v{version}"
 
 
 class Delta(NamedTuple):
@@ -165,10 +177,15 @@ class Delta(NamedTuple):
     choice: int
     reasoning: str
     content: str
+    event: bytes = b""
+    """In their place, an upstream's own event."""
 
 
 class EventStream(Protocol):
     """Turns one answer into server-sent events, as it comes."""
+
+    receipt: Receipt
+    """It is brought up to date before the end, since only then does an upstream count the prompt's tokens."""
 
     def begin(self) -> Iterator[bytes]: ...
 
@@ -180,16 +197,43 @@ class EventStream(Protocol):
     def fail(self, error: ApiError) -> Iterator[bytes]: ...
 
 
-class Dialect(Protocol):
-    """A module with these names."""
-
-    async def read(self, body: bytes, recall: Recall) -> Call: ...
-
+class Writer(Protocol):
     def whole(self, call: Call, receipt: Receipt, choices: Sequence[Choice]) -> dict[str, Any]: ...
 
     def events(self, call: Call, receipt: Receipt) -> EventStream: ...
 
+
+class Dialect(Writer, Protocol):
+    """A module with these names."""
+
+    async def read(self, body: bytes, recall: Recall) -> Call: ...
+
     def error(self, error: ApiError) -> dict[str, Any]: ...
+
+
+class Pending(Protocol):
+    """A call that is being answered, by the model or by an upstream. `Answer` describes these."""
+
+    receipt: Receipt
+    headers: dict[str, str]
+    clients: int
+    was_left: bool
+    was_refused: bool
+    task: asyncio.Task[list[Choice]]
+    held_bytes: int
+    """What it keeps beside its choices."""
+
+    @property
+    def relay(self) -> Writer | None:
+        """It writes the answer in the dialect's place."""
+
+    async def accepted(self) -> None: ...
+
+    async def choices(self) -> list[Choice]: ...
+
+    def deltas(self) -> AsyncIterator[list[Delta]]: ...
+
+    def leave(self) -> None: ...
 
 
 def ignored_header(names: Sequence[str]) -> dict[str, str]:

@@ -18,7 +18,7 @@ REFUSED: Refused = {
 }
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _FINISH = {"end": "stop", "stop_string": "stop", "length": "length", "tool_calls": "tool_calls"}
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _IMPOSSIBLE = -9999.0
 """The API's log-probability for a token that cannot come, since JSON has no infinity."""
 
@@ -119,14 +119,14 @@ def whole(call: Call, receipt: Receipt, choices: Sequence[Choice]) -> dict[str, 
 
 
 def error(error: ApiError) -> dict[str, Any]:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    kind = _ERROR_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
-class _Events:
+class Events:
     def __init__(self, call: Call, receipt: Receipt) -> None:
         self._call = call
-        self._receipt = receipt
+        self.receipt = receipt
 
     def begin(self) -> Iterator[bytes]:
         for index in range(self._call.choices):
@@ -142,8 +142,8 @@ class _Events:
                 yield self._chunk(index, {"tool_calls": [{"index": place, **made}]})
             yield self._chunk(index, {}, **_ending(self._call, choice))
         if self._call.shows_usage:
-            usage = _usage(self._receipt, choices)
-            yield _event(_envelope(self._receipt, "chat.completion.chunk", []) | {"usage": usage})
+            usage = _usage(self.receipt, choices)
+            yield _event(_envelope(self.receipt, "chat.completion.chunk", []) | {"usage": usage})
         yield b"data: [DONE]\n\n"
 
     def fail(self, failure: ApiError) -> Iterator[bytes]:
@@ -151,10 +151,10 @@ class _Events:
 
     def _chunk(self, index: int, delta: dict[str, Any], **ending: Any) -> bytes:
         choice = {"index": index, "delta": delta, "finish_reason": None, **ending}
-        return _event(_envelope(self._receipt, "chat.completion.chunk", [choice]))
+        return _event(_envelope(self.receipt, "chat.completion.chunk", [choice]))
 
 
-events = _Events
+events = Events
 
 
 def _event(data: dict[str, Any]) -> bytes:

@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-from stream_rl.chat_api.answer import Answer
-from stream_rl.chat_api.calls import ApiError
+from stream_rl.chat_api.calls import ApiError, Pending
 
 KEPT_FOR = 900.0
 """In seconds. The SDKs wait ten minutes for an answer before they try again."""
@@ -55,13 +54,13 @@ class Repeats:
 
     def __init__(self) -> None:
         self._bytes = 0
-        self._kept: dict[Answer, Attempt] = {}
-        self._alike: dict[bytes, list[Answer]] = {}
+        self._kept: dict[Pending, Attempt] = {}
+        self._alike: dict[bytes, list[Pending]] = {}
         """By their key, or else by their request's digest."""
-        self._finished: OrderedDict[Answer, tuple[float, int]] = OrderedDict()
+        self._finished: OrderedDict[Pending, tuple[float, int]] = OrderedDict()
         """When each ended, and an upper estimate of its bytes."""
 
-    def earlier(self, attempt: Attempt) -> Answer | None:
+    def earlier(self, attempt: Attempt) -> Pending | None:
         self._trim()
         if not (attempt.key or attempt.is_retry):
             return None
@@ -74,27 +73,27 @@ class Repeats:
                 self._forget(answer)
         return answer
 
-    def began(self, attempt: Attempt, answer: Answer) -> None:
+    def began(self, attempt: Attempt, answer: Pending) -> None:
         if attempt.key or attempt.has_episode:
             self._keep(attempt, answer)
 
-    def lost_its_client(self, attempt: Attempt, answer: Answer) -> None:
+    def lost_its_client(self, attempt: Attempt, answer: Pending) -> None:
         answer.clients -= 1
         if not (attempt.key or attempt.has_episode):
             self._keep(attempt, answer)
 
-    def _keep(self, attempt: Attempt, answer: Answer) -> None:
+    def _keep(self, attempt: Attempt, answer: Pending) -> None:
         self._kept[answer] = attempt
         self._alike.setdefault(attempt.key or attempt.digest, []).append(answer)
         answer.task.add_done_callback(lambda _: self._done(answer))
 
-    def _done(self, answer: Answer) -> None:
+    def _done(self, answer: Pending) -> None:
         if answer not in self._kept or answer in self._finished:
             return
         if answer.task.cancelled() or answer.task.exception() or answer.was_left:
             self._forget(answer)
             return
-        size = _BYTES_PER_ANSWER + 8 * len(repr(answer.task.result()))
+        size = _BYTES_PER_ANSWER + answer.held_bytes + 8 * len(repr(answer.task.result()))
         self._bytes += size
         self._finished[answer] = asyncio.get_running_loop().time(), size
         self._trim()
@@ -104,7 +103,7 @@ class Repeats:
         while self._finished and (self._bytes > MOST_BYTES or next(iter(self._finished.values()))[0] < too_old):
             self._forget(next(iter(self._finished)))
 
-    def _forget(self, answer: Answer) -> None:
+    def _forget(self, answer: Pending) -> None:
         attempt, (_, size) = self._kept.pop(answer), self._finished.pop(answer, (0.0, 0))
         self._bytes -= size
         (alike := self._alike[name := attempt.key or attempt.digest]).remove(answer)

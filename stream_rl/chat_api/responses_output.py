@@ -27,26 +27,26 @@ def whole(call: Call, receipt: Receipt, choices: Sequence[Choice]) -> dict[str, 
 class Events:
     def __init__(self, call: Call, receipt: Receipt) -> None:
         self._call = call
-        self._receipt = receipt
+        self.receipt = receipt
         self._numbers = itertools.count()
         self._index, self._kind, self._thought = -1, "", ""
         """The item that is open, and the reasoning so far."""
 
     def begin(self) -> Iterator[bytes]:
         for kind in ("response.created", "response.in_progress"):
-            yield self._event(kind, response=_envelope(self._call, self._receipt, "in_progress"))
+            yield self._event(kind, response=_envelope(self._call, self.receipt, "in_progress"))
 
     def add(self, delta: Delta) -> Iterator[bytes]:
         if delta.reasoning and self._kind != "message":
-            yield from self._open(item := _reasoning(self._receipt, ""))
+            yield from self._open(item := _reasoning(self.receipt, ""))
             self._thought += delta.reasoning
             yield self._in_part("reasoning_text.delta", item, delta=delta.reasoning)
         if delta.content:
-            yield from self._open(item := _message(self._receipt, "", [], "in_progress"))
+            yield from self._open(item := _message(self.receipt, "", [], "in_progress"))
             yield self._in_part("output_text.delta", item, delta=delta.content, logprobs=[])
 
     def end(self, choices: Sequence[Choice]) -> Iterator[bytes]:
-        response = whole(self._call, self._receipt, choices)
+        response = whole(self._call, self.receipt, choices)
         for item in response["output"]:
             if item["type"] != "reasoning":  # the next item closes that
                 yield from self._open(item)
@@ -58,13 +58,13 @@ class Events:
         nested = error(failure)["error"] | {"code": failure.code or "server_error"}
         yield self._event("error", error=nested, **{key: nested[key] for key in ("code", "message", "param")})
         cause = {"error": {"code": "server_error", "message": str(failure)}}
-        yield self._event("response.failed", response=_envelope(self._call, self._receipt, "failed") | cause)
+        yield self._event("response.failed", response=_envelope(self._call, self.receipt, "failed") | cause)
 
     def _open(self, item: _Item) -> Iterator[bytes]:
         if item["type"] == self._kind:
             return
         if self._kind == "reasoning":
-            yield from self._close(_reasoning(self._receipt, self._thought))
+            yield from self._close(_reasoning(self.receipt, self._thought))
         self._index, self._kind = self._index + 1, item["type"]
         empty = {"status": "in_progress"} | ({"content": []} if "content" in item else {"arguments": ""})
         yield self._event("response.output_item.added", output_index=self._index, item=item | empty)

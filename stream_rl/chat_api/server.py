@@ -10,9 +10,8 @@ import msgspec
 from aiohttp import web
 
 from stream_rl.chat_api import anthropic_dialect, openai_dialect, responses_dialect
-from stream_rl.chat_api.answer import Answer
 from stream_rl.chat_api.bodies import Bodies
-from stream_rl.chat_api.calls import MODEL, ApiError, Call, Dialect, Recall
+from stream_rl.chat_api.calls import MODEL, ApiError, Call, Dialect, Pending, Recall, Writer
 from stream_rl.chat_api.limits import require_small_json
 from stream_rl.chat_api.repeats import Attempt, Repeats
 
@@ -44,7 +43,7 @@ class Answerer(Protocol):
     @property
     def recall(self) -> Recall: ...
 
-    def answer(self, call: Call, body: bytes) -> Answer: ...
+    def answer(self, call: Call, body: bytes) -> Pending: ...
 
     def count(self, call: Call) -> int:
         """The tokens of its prompt."""
@@ -58,8 +57,13 @@ class ChatRoutes:
         conversation_of: Callable[[web.Request], Answerer],
         bodies: Bodies,
         versions: Callable[[], Iterable[str]] = tuple,
+        read_for_upstream: Callable[[Dialect, bytes, Recall], Awaitable[Call]] | None = None,
     ) -> None:
-        """`conversation_of` raises ApiError for a request that may not be answered. `versions` names further models."""
+        """`conversation_of` raises ApiError for a request that may not be answered. `versions` names further models.
+
+        With `read_for_upstream`, a call that the model refuses goes to its conversation with that refusal in it.
+        """
+        self._read_for_upstream = read_for_upstream
         self._versions = versions
         self._conversation_of = conversation_of
         self._bodies = bodies
@@ -94,11 +98,14 @@ class ChatRoutes:
         with contextlib.ExitStack() as holding:
             return await self._respond(request, await self._bodies.read(request, holding), holding)
 
-    async def _respond(self, request: web.Request, body: bytes, holding: contextlib.ExitStack) -> web.StreamResponse:
-        dialect, conversation = _DIALECTS[request.path], self._conversation_of(request)
+    async def _respond(
+        self, request: web.Request, body: bytes, holding: contextlib.ExitStack, refusal: ApiError | None = None
+    ) -> web.StreamResponse:
+        dialect, conversation, read = _DIALECTS[request.path], self._conversation_of(request), self._read_for_upstream
         try:
             require_small_json(body)
-            call = await dialect.read(body, conversation.recall)
+            call = await (read(dialect, body, conversation.recall) if read else dialect.read(body, conversation.recall))
+            call = dataclasses.replace(call, refusal=refusal) if refusal else call
             if request.headers.get("X-Store", "").strip().lower() == "true":
                 call = dataclasses.replace(call, may_be_logged=True)
             attempt = Attempt.of(request, body, conversation.episode)
@@ -107,11 +114,16 @@ class ChatRoutes:
         except ApiError as error:
             conversation.note_refusal(error)
             raise
+        writer = answer.relay or dialect
         try:
             if call.stream:
-                return await _stream(request, dialect, call, answer)
+                return await _stream(request, writer, call, answer)
             choices = await answer.choices()
-            return json_response(dialect.whole(call, answer.receipt, choices), headers=answer.headers)
+            return json_response(writer.whole(call, answer.receipt, choices), headers=answer.headers)
+        except ApiError as error:
+            if not (read and answer.was_refused):
+                raise
+            return await self._respond(request, body, holding, error)
         except (asyncio.CancelledError, ConnectionError):
             self._repeats.lost_its_client(attempt, answer)
             # Any other answer is finished, and waits for its call to be repeated.
@@ -129,13 +141,13 @@ def _described(name: str) -> dict[str, object]:
     return {"id": name, **openai, **anthropic}
 
 
-async def _stream(request: web.Request, dialect: Dialect, call: Call, answer: Answer) -> web.StreamResponse:
+async def _stream(request: web.Request, writer: Writer, call: Call, answer: Pending) -> web.StreamResponse:
     async def send(chunks: Iterable[bytes]) -> None:
         if data := b"".join(chunks):
             await response.write(data)
 
     await answer.accepted()
-    events = dialect.events(call, answer.receipt)
+    events = writer.events(call, answer.receipt)
     response = web.StreamResponse(
         headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache", **answer.headers}
     )
@@ -144,7 +156,8 @@ async def _stream(request: web.Request, dialect: Dialect, call: Call, answer: An
     try:
         async for deltas in answer.deltas():
             await send(chunk for delta in deltas for chunk in events.add(delta))
-        await send(events.end(await answer.choices()))
+        choices, events.receipt = await answer.choices(), answer.receipt
+        await send(events.end(choices))
     except ApiError as error:
         await send(events.fail(error))
     await response.write_eof()
@@ -172,9 +185,8 @@ async def _errors_in_dialect(
 def _refusal(request: web.Request, refusal: ApiError) -> web.Response:
     is_anthropic = request.path.startswith(("/v1/messages", "/messages")) or "anthropic-version" in request.headers
     dialect: Dialect = anthropic_dialect if is_anthropic else openai_dialect
-    return json_response(
-        dialect.error(refusal), refusal.status, {"Retry-After": "1"} if refusal.status in (429, 503) else None
-    )
+    wait = refusal.retry_after or int(refusal.status in (429, 503))
+    return json_response(dialect.error(refusal), refusal.status, {"Retry-After": str(wait)} if wait else None)
 
 
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:

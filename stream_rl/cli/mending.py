@@ -10,6 +10,7 @@ from stream_rl.broker.kafka import KafkaLog
 from stream_rl.cli.arguments import Json, Overrides, RunPath
 from stream_rl.cli.running import command, print_json, run, with_log
 from stream_rl.config import load_config
+from stream_rl.episodes import UPSTREAM, version_in_words
 from stream_rl.inspection.failed_tasks import Retried, retry_failed
 from stream_rl.launcher import requests, retracting
 from stream_rl.runtime.times import parse_period
@@ -61,7 +62,7 @@ def rollback(
 @app.command()
 def promote(
     run_path: RunPath,
-    version: Annotated[str, typer.Option(metavar="N", help="The newest, the candidate, or one with a checkpoint.")],
+    version: Annotated[str, typer.Option(metavar="N|upstream", help="The newest, or one with a checkpoint.")],
     overrides: Overrides = None,
     json: Json = False,
 ) -> None:
@@ -70,6 +71,8 @@ def promote(
         verdict = run(requests.promote(load_config(run_path, overrides or ()), version))
     if json:
         print_json({"version": verdict.version})
+    elif verdict.version == UPSTREAM:
+        print("Gateways forward their calls to the upstream.")
     else:
         print(f"Version {verdict.version} is promoted. Gateways serve it once they have loaded it.")
 
@@ -98,10 +101,10 @@ def retract(
         return print("No version has learned from them.")
     print(f"Version {result.first_version} was the first to learn from them.")
     if result.clean_version is None:
-        print(f"Gateways serve version {result.served}, which has not.")
+        print(f"Gateways serve {version_in_words(result.served)}, which has not.")
     else:
         went = "would go" if dry_run else "went"
-        print(f"Gateways {went} back from version {result.served} to version {result.clean_version}.")
+        print(f"Gateways {went} back from version {result.served} to {version_in_words(result.clean_version)}.")
     if dry_run:
         print(f"Mending the run takes {result.updates:,} updates.")
     elif result.version is not None:

@@ -2,12 +2,15 @@
 
 import re
 
+from stream_rl.config.keys import UPSTREAM_KEY
 from stream_rl.config.learning import AlgorithmConfig
 from stream_rl.config.schema import LOCAL_BROKERS, AgentConfig, Config, EnvConfig
+from stream_rl.config.serving import ServeConfig, UpstreamConfig
 from stream_rl.config.sources import demonstration_files, has_held_out_tasks, sources_of
 from stream_rl.runtime.errors import InputError
 
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:]+\]|[\w.-]+):(\d{1,5})")
+_URL = re.compile(r"https?://(\[[0-9a-fA-F:]+\]|[\w.-]+)(?::([0-9]{1,5}))?(/[^\s?#]*)?")
 
 
 def require_trainable(config: Config) -> None:
@@ -41,6 +44,7 @@ def check(config: Config) -> None:
         raise InputError("train.lr_schedule lowers the rate towards train.updates, so a run without an end has none.")
     if config.serve.canary and config.serve.promote != "checked":
         raise InputError(f"serve.canary would do nothing, because serve.promote is {config.serve.promote}.")
+    _check_upstream(config.serve)
     _check_sampler(config)
     _check_agent(config)
 
@@ -57,6 +61,33 @@ def check_data(config: Config) -> None:
         )
     if config.train.demonstration_updates and not demonstration_files(config):
         raise InputError("train.demonstration_updates needs data.demonstrations, a file of conversations.")
+
+
+def _check_upstream(serve: ServeConfig) -> None:
+    """No message quotes the address, which may have a password in it."""
+    if (upstream := serve.upstream) == UpstreamConfig():
+        return
+    if not (upstream.base_url and upstream.model.strip()):
+        raise InputError("serve.upstream needs both base_url and model.")
+    if not (match := _URL.fullmatch(upstream.base_url)) or int(match[2] or 0) > 65535:
+        raise InputError(
+            "serve.upstream.base_url must look like https://api.openai.com/v1, with no user, password or query. "
+            f"Its key goes into {UPSTREAM_KEY}."
+        )
+    if upstream.base_url.rstrip("/").endswith("/chat/completions"):
+        raise InputError("serve.upstream.base_url must end before /chat/completions.")
+    if match[1] in ("localhost", "127.0.0.1", serve.host) and serve.port and int(match[2] or 0) == serve.port:
+        raise InputError("serve.upstream.base_url is this gateway's own address, so it would call itself.")
+    if serve.promote == "always":
+        raise InputError(
+            "With serve.promote=always, the untrained model would take the place of serve.upstream at once. "
+            "Set serve.promote to checked or manual, or leave serve.upstream out."
+        )
+    if serve.canary == 0 and serve.promote == "checked":
+        raise InputError(
+            "Only a canary compares a version with serve.upstream, since the gate does not play it. "
+            "Leave serve.canary out, or set serve.promote to manual."
+        )
 
 
 def _check_agent(config: Config) -> None:

@@ -148,7 +148,8 @@ class RunFolder:
                 raise InputError(
                     "No version is promoted, because no gateway has served this run, or it serves each one."
                 )
-            name = self.promoted.read_text().strip()
+            if not (name := self.promoted.read_text().strip()).isdecimal():
+                raise InputError("No version is promoted, because gateways serve the upstream.")
         if name.lower() == "best":
             if (best := self.best_version()) is None:
                 raise InputError("No version is the best, because none was validated. That needs data.val.")

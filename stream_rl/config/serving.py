@@ -4,11 +4,21 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from stream_rl.config.section import Count, Fraction, Section
+from stream_rl.config.section import Count, Fraction, Positive, Section
 
 DEFAULT_PORT = 8000
 _USUAL_CANARY = 0.2
 LARGEST_REWARD = 1e15
+
+
+class UpstreamConfig(Section, frozen=True):
+    base_url: str = ""
+    """The OpenAI-compatible address of [the model that you use today](serving.md#start-from-the-model-that-you-use),
+    as in `https://api.openai.com/v1`. Its key is read from `STREAM_RL_UPSTREAM_KEY`."""
+    model: str = ""
+    """Its name there."""
+    timeout: Positive = 600.0
+    """For how many seconds it may be silent before a call gets the status 504."""
 
 
 class ServeConfig(Section, frozen=True):
@@ -43,7 +53,13 @@ class ServeConfig(Section, frozen=True):
     """[Which versions are served](serving.md#what-is-served): those that the gate and the canary pass, those that
     `stream-rl promote` names, or every one."""
     canary: Annotated[float, Meta(ge=0, le=0.5)] | None = None
-    """The share of the episodes that a candidate answers. By default it is 0.2 without `data.val`, and 0 with it."""
+    """The share of the episodes that a candidate answers. By default it is 0.2 without `data.val`, and 0 with it.
+    Beside an upstream it is 0.1 or 0.2."""
+    upstream: UpstreamConfig = UpstreamConfig()
+
+    @property
+    def has_upstream(self) -> bool:
+        return bool(self.upstream.base_url)
 
     def canary_share(self, *, has_held_out_tasks: bool) -> float:
         if self.promote != "checked":

@@ -10,7 +10,7 @@ import re
 import secrets
 from typing import NamedTuple
 
-from stream_rl.chat_api.calls import ApiError
+from stream_rl.chat_api.calls import ApiError, name_of
 
 
 class Assignment(NamedTuple):
@@ -27,7 +27,7 @@ class Held(NamedTuple):
 
     @property
     def names(self) -> dict[str, int]:
-        return {f"v{number}": number for number in (self.served, self.candidate) if number is not None}
+        return {name_of(number): number for number in (self.served, self.candidate) if number is not None}
 
     def pinned(self, model: object) -> Assignment | None:
         """None unless the call's `model` has the form of a version's name."""

@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
 from stream_rl.broker.log import Log
@@ -31,6 +31,7 @@ from stream_rl.gateway.responses import StoredResponses
 from stream_rl.gateway.routes import GatewayRoutes
 from stream_rl.gateway.spool import SpoolFolder
 from stream_rl.gateway.traffic import Traffic
+from stream_rl.gateway.upstream.client import UpstreamClient
 from stream_rl.inference.swapper import Fetch, cached_weights
 from stream_rl.rollout.dialogue import TokenPolicy
 from stream_rl.runtime.concurrency import cancel_all, in_thread, run_all, run_beside
@@ -42,7 +43,7 @@ from stream_rl.telemetry.server import serving
 
 _GRACE = 8.0
 """How many seconds the calls that are under way get when a gateway is told to stop."""
-_LAST_WRITES = 2.0
+_LAST_WRITES, _WAIT_FOR_THE_LOG = 2.0, 30.0
 logger = logging.getLogger(__name__)
 
 
@@ -56,16 +57,18 @@ async def run_gateway(config: Config, log: Log, on_sampler_up: Callable[[], None
     recorder = Recorder(log, topics, disk, time.time, config.serve.spool_bytes, metrics)
 
     async def load_and_serve() -> None:
+        async def start_samplers() -> None:
+            for policy in policies:  # in turn, since vLLM would count what another server allocates as its own
+                await policy.sampler.start()
+            on_sampler_up()
+
         policies = await in_thread(TokenPolicy.for_versions, config, versions)
         return_freed_memory()
         async with contextlib.AsyncExitStack() as closing:
             for policy in policies:
                 closing.push_async_callback(policy.sampler.close)
             with cached_weights(config) as fetch, quick_collections():
-                for policy in policies:  # in turn, since vLLM would count what another server allocates as its own
-                    await policy.sampler.start()
-                on_sampler_up()
-                await serve(config, log, policies, fetch, recorder, keys, metrics)
+                await serve(config, log, policies, fetch, recorder, keys, metrics, start_samplers)
 
     async def record() -> None:
         await through_outages(lambda: ensure_topics(log, config))
@@ -96,18 +99,27 @@ async def serve(
     recorder: Recorder,
     keys: Keys,
     metrics: GatewayMetrics,
+    start_samplers: Callable[[], Awaitable[None]] | None = None,
 ) -> None:
-    """The port opens once a version has been verified, so a load balancer sends nothing before that."""
-    await through_outages(lambda: ensure_topics(log, config))
-    model = ServedModel(log, recorder.topics, [policy.sampler for policy in policies], fetch, metrics)
+    """The port opens once a version has been verified, so a load balancer sends nothing before that.
+
+    With an upstream it opens once replies can be logged. If that takes long, it opens anyway, and they are not.
+    """
+    samplers, has_upstream = [policy.sampler for policy in policies], config.serve.has_upstream
+    upstream = UpstreamClient(config.serve.upstream, keys.upstream) if has_upstream else None
+    model = ServedModel(log, recorder.topics, samplers, fetch, metrics, has_upstream=has_upstream)
     responses = StoredResponses(log, recorder.topics.live, config.serve.reward_window)
-    traffic = Traffic(config.serve, config.rollout, policies[0], model, recorder, metrics, responses)
+    traffic = Traffic(config.serve, config.rollout, policies[0], model, recorder, metrics, responses, upstream)
     erasures = KnownErasures(log, recorder, traffic.forget)
     routes, host = GatewayRoutes(keys, traffic, recorder, erasures, metrics), config.serve.host
 
     async def answer() -> None:
-        await model.ready.wait()
-        await recorder.ready.wait()
+        try:
+            async with asyncio.timeout(_WAIT_FOR_THE_LOG if has_upstream else None):
+                await model.ready.wait()
+                await recorder.ready.wait()
+        except TimeoutError:
+            logger.warning("The run's log cannot be reached yet. Until it can, calls are forwarded and not logged.")
         try:
             async with listening(routes.app, host, config.serve.port or DEFAULT_PORT, _GRACE) as port:
                 logger.info("Listening on %s:%d", host, port)
@@ -117,7 +129,12 @@ async def serve(
             await traffic.kept_out.report()
             await recorder.flush(_LAST_WRITES)
 
-    await _outlived_by(answer(), run_beside(model.run(), erasures.follow()))
+    async def follow() -> None:
+        await through_outages(lambda: ensure_topics(log, config))
+        await run_beside(model.run(start_samplers), erasures.follow())
+
+    async with upstream.connected() if upstream else contextlib.nullcontext():
+        await _outlived_by(answer(), follow())
 
 
 async def _outlived_by(main: Coroutine[Any, Any, None], helper: Coroutine[Any, Any, None]) -> None:

@@ -10,13 +10,23 @@ import gc
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stream_rl.chat_api.conversation import Conversation
 from stream_rl.gateway.assignment import Assignment
 from stream_rl.gateway.reply_log import ReplyLog
+from stream_rl.rollout.foreign import ForeignEpisode
 
 MOST_CONVERSATIONS, MOST_BYTES = 2048, 128 * 2**20
 COLLECT_EVERY = 32 * 2**20
+
+
+class ForeignChain(NamedTuple):
+    """The upstream's replies in a conversation, all of which are sure to reach the log."""
+
+    episode: ForeignEpisode
+    user: str
+    ended: float
 
 
 @dataclass
@@ -29,6 +39,7 @@ class Memory:
     used_at: float = 0.0
     counted: int = 0
     """The conversation's size when it was last looked at."""
+    foreign: ForeignChain | None = None
 
 
 class Memories:

@@ -5,25 +5,30 @@ waits for it, and one that fails to load leaves the last one in service. A verdi
 the traffic at once. Nothing here waits for the broker, so an outage only delays the next version.
 
 A gateway with one slot loads each version in the place of the last, and holds its calls meanwhile.
+
+An upstream needs no slot. It answers while the ledger says so, and whenever no slot can.
 """
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, NoReturn
 
 from stream_rl.broker.log import Log
+from stream_rl.episodes import UPSTREAM, version_in_words
 from stream_rl.gateway.assignment import Held
 from stream_rl.gateway.metrics import GatewayMetrics
 from stream_rl.gateway.slots import Lease, Slot
 from stream_rl.inference.base import LoadRefusedError, Sampler, SamplerError
 from stream_rl.inference.swapper import BadLoads, Fetch
 from stream_rl.runtime.concurrency import run_all, run_until_one_ends
-from stream_rl.runtime.errors import StreamRLError
+from stream_rl.runtime.errors import InputError, StreamRLError
 from stream_rl.runtime.retrying import Reminder
 from stream_rl.stream.connection import through_outages
 from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.ledger_events import Version
+from stream_rl.stream.promotion import UPSTREAM_VERSION
+from stream_rl.stream.resuming import NO_UPSTREAM
 from stream_rl.stream.topics import Topics
 from stream_rl.weights.store import BadWeightsError, StoreError
 
@@ -39,10 +44,18 @@ class _Wanted(NamedTuple):
 
 class ServedModel:
     def __init__(
-        self, log: Log, topics: Topics, samplers: Sequence[Sampler], fetch: Fetch, metrics: GatewayMetrics
+        self,
+        log: Log,
+        topics: Topics,
+        samplers: Sequence[Sampler],
+        fetch: Fetch,
+        metrics: GatewayMetrics,
+        *,
+        has_upstream: bool = False,
     ) -> None:
         """It takes two samplers, or one where there can be no more."""
         self._log = log
+        self._has_upstream = has_upstream
         self._ledger = Ledger(topics.weights, history=False)
         self._slots = [Slot(sampler, fetch, metrics.transfers.observe) for sampler in samplers]
         self._serving: Slot | None = None
@@ -54,11 +67,15 @@ class ServedModel:
         self._changed = asyncio.Event()
         self._warn, self._warn_of_call = Reminder(logger, "%s."), Reminder(logger, "A call failed. %s.")
         self.ready = asyncio.Event()
+        """It is set once the ledger has been read, and something is in service."""
+        if has_upstream:
+            metrics.problem = ""
+            metrics.version.set(UPSTREAM)
 
     @property
     def held(self) -> Held | None:
         """None while nothing is in service. A candidate is tried only against the version that the ledger serves."""
-        if (served := self._served) is None:
+        if (served := self._served or (UPSTREAM_VERSION if self._has_upstream else None)) is None:
             return None
         wanted = self._wanted
         if wanted.candidate and served == wanted.served and self._slot_with(wanted.candidate):
@@ -73,8 +90,15 @@ class ServedModel:
         assert slot is not None and version is not None and version.number == number
         return slot.lease(version)
 
-    async def run(self) -> None:
-        await run_all([through_outages(self._follow_ledger), self._keep_serving()])
+    async def run(self, start_samplers: Callable[[], Awaitable[None]] | None = None) -> None:
+        """The upstream answers while the samplers start."""
+
+        async def load() -> NoReturn:
+            if start_samplers is not None:
+                await start_samplers()
+            await self._keep_serving()
+
+        await run_all([through_outages(self._follow_ledger), load()])
 
     def suspect(self, error: BaseException) -> None:
         """A call has failed, so the samplers are probed."""
@@ -95,6 +119,8 @@ class ServedModel:
             while True:
                 await follower.catch_up()  # so that no version is loaded which a later record has replaced
                 served, gate = self._ledger.served, self._ledger.gate
+                if served == UPSTREAM_VERSION and not self._has_upstream:
+                    raise InputError(NO_UPSTREAM)
                 wanted = _Wanted(served, gate.candidate, gate.canary.share) if gate and gate.canary else _Wanted(served)
                 if wanted != self._wanted:
                     self._wanted = wanted
@@ -104,14 +130,15 @@ class ServedModel:
                     pass
 
     def _move_traffic(self) -> None:
-        self._serving = self._slot_with(self._wanted.served) or (self._serving if self._served else None)
+        stays = self._served and self._wanted.served != UPSTREAM_VERSION
+        self._serving = self._slot_with(self._wanted.served) or (self._serving if stays else None)
         held = self.held
         self._metrics.candidate.set(-1 if held is None or held.candidate is None else held.candidate)
         if held is not None and held != self._announced:
             beside = f", and version {held.candidate} to {held.share:.0%} of the episodes" * (
                 held.candidate is not None
             )
-            logger.info("Serving version %d%s", held.served, beside)
+            logger.info("Serving %s%s", version_in_words(held.served), beside)
         self._announced = held
         if held is not None:
             self._metrics.version.set(held.served)
@@ -137,13 +164,13 @@ class ServedModel:
                 if version in self._wanted:  # else the learner has deleted its files for a newer one's sake
                     self._metrics.bad_loads.inc(isinstance(error, BadWeightsError))
                     self._warn(f"This gateway cannot load version {version.number}: {str(error).rstrip('.')}")
-                    if self._serving is not None:  # each try takes time from the calls
+                    if self.held is not None:  # each try takes time from the calls
                         await run_until_one_ends(self._changed.wait(), asyncio.sleep(delay - _RETRY_DELAY))
                         delay = min(2 * delay, _LONGEST_DELAY)
 
     def _missing(self) -> Version | None:
         versions = self._wanted.served, self._wanted.candidate
-        return next((version for version in versions if version and not self._slot_with(version)), None)
+        return next((one for one in versions if one and one != UPSTREAM_VERSION and not self._slot_with(one)), None)
 
     async def _load(self, version: Version) -> None:
         """It returns early if it had to wait for a slot, since the ledger may want another version by then."""
@@ -184,7 +211,7 @@ class ServedModel:
     def _note_failure(self, error: StreamRLError) -> None:
         """Only a gateway that has nothing to serve gives up."""
         self._move_traffic()
-        if self._serving is None:
+        if self.held is None:
             self._metrics.problem = str(error)
             if not isinstance(error, BadWeightsError | SamplerError | StoreError):
                 raise error

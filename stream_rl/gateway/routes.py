@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from stream_rl.chat_api.answer import Answer
 from stream_rl.chat_api.bodies import Bodies
-from stream_rl.chat_api.calls import ApiError, Call, Recall
+from stream_rl.chat_api.calls import ApiError, Call, Pending, Recall
 from stream_rl.chat_api.repeats import Attempt
 from stream_rl.chat_api.server import CHAT_PATHS, ChatRoutes, json_response, keys_in
 from stream_rl.config.keys import API_KEY, REWARD_KEY, Keys
@@ -19,6 +18,7 @@ from stream_rl.gateway.feedback import FeedbackLog, read_feedback
 from stream_rl.gateway.metrics import GatewayMetrics
 from stream_rl.gateway.recorder import Recorder
 from stream_rl.gateway.traffic import Traffic
+from stream_rl.gateway.upstream.requests import read_for_either_model
 from stream_rl.stream.erasures import Erase
 from stream_rl.stream.live_events import LONGEST_ID
 from stream_rl.telemetry.server import health_of
@@ -40,7 +40,7 @@ class _Visit:
     def count(self, call: Call) -> int:
         return self.traffic.count(call)
 
-    def answer(self, call: Call, body: bytes) -> Answer:
+    def answer(self, call: Call, body: bytes) -> Pending:
         return self.traffic.answer(self.episode, call, body)
 
     def note_refusal(self, error: ApiError) -> None:
@@ -57,7 +57,8 @@ class GatewayRoutes:
         self._erasures = erasures
         self._metrics = metrics
         self._bodies = Bodies(_BYTES_UNDER_WAY)
-        self.app = ChatRoutes(self._visit, self._bodies, traffic.versions).app
+        read = read_for_either_model if traffic.has_upstream else None
+        self.app = ChatRoutes(self._visit, self._bodies, traffic.versions, read).app
         self.app.add_routes([web.post("/v1/rewards", self._reward), web.get("/health", self._health)])
         self.app.add_routes([web.delete("/v1/{kind:episodes|users}/{id:.+}", self._erase)])
         self.app.middlewares.insert(0, self._measured)

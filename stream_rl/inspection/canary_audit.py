@@ -17,6 +17,7 @@ from stream_rl.stream.feedback import decode_feedback
 from stream_rl.stream.ledger_events import Verdict
 
 _FEWEST_VOTES, _ERROR, _TIGHTEST_AT = 20, 0.05, 300
+_FEWEST_OF_A_KIND, _MORE_COMPLAINTS = 10, 1.5
 _REMEMBERED_USERS = 128
 """With more users than these, the canary may have forgotten some of a user's votes."""
 _ROUNDING = 1e-6
@@ -26,15 +27,16 @@ _Sums = NDArray[np.float64]
 
 
 class CanaryRecount:
-    def __init__(self, version: int, share: float) -> None:
+    def __init__(self, version: int, share: float, is_takeover: bool = False) -> None:
         self.version = version
         self._share = share
+        self._is_takeover = is_takeover
         self._all: _Sums = np.zeros((2, 4))
         self._by_user = defaultdict[str, _Sums](lambda: np.zeros((2, 4)))
 
     @classmethod
     def resumed(cls, canary: Canary) -> "CanaryRecount":
-        self = cls(canary.version, canary.share)
+        self = cls(canary.version, canary.share, canary.is_takeover)
         self._all = _sums_in(canary.tally)
         self._by_user.update({user: _sums_in(own) for user, own in canary.users.items()})
         return self
@@ -52,12 +54,17 @@ class CanaryRecount:
         users = self._by_user.values() if len(self._by_user) <= _REMEMBERED_USERS else ()
         intervals = [self._interval(self._all - own) for own in users if own[:, 0].sum() > 1]
         lows, highs = zip(whole := self._interval(self._all), *intervals, strict=True)
+        ours, theirs = self._all[:, 2] / np.maximum(self._all[:, 0], 1)
+        has_few_complaints = self._goes_by_shares(self._all) and ours <= _MORE_COMPLAINTS * theirs + _ROUNDING
         follows = {
-            "promoted": min(lows) > -max_drop - _ROUNDING and sum(whole) > -_ROUNDING,
+            "promoted": min(lows) > -max_drop - _ROUNDING and (sum(whole) > -_ROUNDING or has_few_complaints),
             "withdrawn": max(highs) < _ROUNDING,
             "undecided": True,
         }
         return "" if follows.get(verdict.result) else "does not follow from its votes"
+
+    def _goes_by_shares(self, sums: _Sums) -> bool:
+        return self._is_takeover and min(*sums[:, 0], *sums[:, 1:3].sum(axis=0)) >= _FEWEST_OF_A_KIND
 
     def _interval(self, sums: _Sums) -> tuple[float, float]:
         """The confidence sequence of Waudby-Smith et al. (2024), theorem 2.2, on the votes divided by their shares."""
@@ -67,10 +74,14 @@ class CanaryRecount:
         weights = np.array([1 / self._share, -1 / (1 - self._share)])
         mean = weights @ (sums[:, 1] - sums[:, 2]) / count
         variance = max(weights**2 @ sums[:, 3] / count - mean**2, -weights.prod() * squares / count)
+        scale = (good + bad + 2 * math.sqrt(good * bad)) / count
+        if self._goes_by_shares(sums):
+            means = (sums[:, 1] - sums[:, 2]) / sums[:, 0]
+            variances = np.maximum(sums[:, 3] / sums[:, 0] - means**2, squares / count - ((good - bad) / count) ** 2)
+            mean, variance, scale = means[0] - means[1], count * (variances / sums[:, 0]).sum(), 2
         rho_squared = (math.log(1 / _ERROR**2) + math.log(1 + math.log(1 / _ERROR**2))) / _TIGHTEST_AT
         spread = count * rho_squared + 1
         radius = math.sqrt(variance * spread * math.log(spread / _ERROR**2) / rho_squared) / count
-        scale = (good + bad + 2 * math.sqrt(good * bad)) / count
         return (mean - radius) / scale, (mean + radius) / scale
 
 

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections import Counter
 
+from stream_rl.episodes import UPSTREAM
 from stream_rl.inspection.canary_audit import CanaryRecount
 from stream_rl.stream.ledger_events import (
     CanaryStarted,
@@ -41,6 +42,7 @@ class GateCheck:
         self._is_unserved = bool(gate and gate.promoted.number != self._newest)
         """Whether the newest version is another than the promoted one, and may have other weights."""
         self._promoted_weights = gate.promoted.weights if gate else ""
+        self._serves_upstream = bool(gate and gate.promoted.number == UPSTREAM)
         self._weights = before.latest.weights if before.latest else ""
         self._candidates_weights = gate.candidate.weights if gate and gate.candidate else ""
         self._held_back: set[int] = set()
@@ -60,7 +62,10 @@ class GateCheck:
                 self._failures, self._patience, self._canary, self._passed, self._plays = 0, _PATIENCE, None, None, []
                 if event.served:
                     self._promoted_weights, self._is_unserved = event.served.weights, True
+                    self._serves_upstream = event.served.number == UPSTREAM
             case RolledBack():
+                if event.is_served and self._serves_upstream:
+                    self._breaches.append(f"version {event.version.number} took over from the upstream unchecked")
                 self._failures = 0
                 self._patience = _PATIENCE if event.is_served or event.retrained else 2 * self._patience
                 self._canary = self._passed = None
@@ -87,11 +92,17 @@ class GateCheck:
 
     def _open(self, opened: RunOpened) -> None:
         before = self._opened.gate if self._opened else ""
+        is_first_upstream = opened.has_upstream and not (self._opened and self._opened.has_upstream)
+        if is_first_upstream and self._opened is None:
+            self._held_back.add(opened.version.number)
         self._opened, self._newest, self._weights = opened, opened.version.number, opened.version.weights
         if opened.gate != before:
             self._plays, self._passed = [], None
         if not (opened.gate and before):
             self._failures, self._patience, self._canary, self._is_unserved = 0, _PATIENCE, None, False
+        if is_first_upstream and not (before and self._promoted_weights):
+            self._failures, self._patience, self._canary, self._promoted_weights = 0, _PATIENCE, None, ""
+            self._serves_upstream = self._is_unserved = True
         if not self._is_unserved:  # it may have been published again, in another dtype
             self._promoted_weights = self._weights
 
@@ -105,13 +116,14 @@ class GateCheck:
 
     def _start_canary(self, started: CanaryStarted) -> None:
         has_held_out_tasks = self._opened is not None and self._opened.detectable_fall is not None
+        needs_the_gate = has_held_out_tasks and not self._serves_upstream
         for is_broken, fault in (
             (started.version != self._newest, "it was not the newest"),
-            (has_held_out_tasks and self._passed != started.version, "it had not passed the gate"),
+            (needs_the_gate and self._passed != started.version, "it had not passed the gate"),
             (self._canary is not None, "another had no verdict yet"),
         ):
             self._breaches += [f"version {started.version} became the candidate although {fault}"] * is_broken
-        self._canary, self._passed = CanaryRecount(started.version, started.share), None
+        self._canary, self._passed = CanaryRecount(started.version, started.share, self._serves_upstream), None
         self._candidates_weights = self._weights
 
     def _check(self, verdict: Verdict) -> None:
@@ -149,9 +161,11 @@ class GateCheck:
                 self._failures = self._failures + 1 if verdict.result == "refused" else 0
         else:
             self._canary = None
-        if verdict.result == "withdrawn":
+        if verdict.result == "withdrawn" and not self._serves_upstream:
             self._failures = self._patience if verdict.by == "gate" else self._failures + _PATIENCE
         elif verdict.result == "promoted":
             self._failures, self._patience, self._is_unserved = 0, _PATIENCE, verdict.version != self._newest
+            self._serves_upstream = verdict.version == UPSTREAM
+            self._plays = [] if self._serves_upstream else self._plays
             earlier = verdict.published.weights if verdict.published else self._candidates_weights
             self._promoted_weights = earlier if self._is_unserved else self._weights

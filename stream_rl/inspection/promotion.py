@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from stream_rl.config.serving import ServeConfig
+from stream_rl.episodes import UPSTREAM, version_in_words
 from stream_rl.runtime.escaping import one_line
 from stream_rl.stream.canary import FEWEST_VOTES, Canary
 from stream_rl.stream.ledger_events import RunOpened, RunState
@@ -48,13 +49,28 @@ def _outlook(run: RunState, canary: Canary, needed: int | None) -> str:
     if count >= FEWEST_VOTES:
         return "The two versions look alike, so more feedback may not decide. It gives way to a newer version in time."
     rows = run.recent[-updates_since:] if updates_since > 0 else []
-    if not count and sum(row.get("live", {}).get("rated", 0) for row in rows) >= FEWEST_VOTES:
+    if (
+        not count
+        and not canary.is_takeover
+        and sum(row.get("live", {}).get("rated", 0) for row in rows) >= FEWEST_VOTES
+    ):
         return (
             "No feedback so far compares the two versions. It was for episodes from before the canary, or it only "
             "prefers one choice of a call to another, and those have one version. Ratings and corrections count."
         )
     none_yet = "" if count else "It has had no feedback yet, which counts once an update has taken it. "
     return f"{none_yet}It needs at least {FEWEST_VOTES - count} more rated episodes."
+
+
+def takeover_in_words(run: RunState) -> str | None:
+    """How near the run is to trying a version. It is None unless it serves the upstream alone."""
+    if run.gate is None or run.gate.promoted.number != UPSTREAM or run.gate.canary:
+        return None
+    if not (latest := (imitation := run.gate.imitation).latest).replies:
+        return "no reply of the upstream has been imitated yet"
+    fit = f"the model would have given {latest.agreement:.0%} of the last {latest.replies:,} replies"
+    fit += f", at a loss of {latest.loss:.3g} a token"
+    return f"{fit}; the next try waits for {imitation.wait:,} more" if imitation.wait else fit
 
 
 def in_points(value: float, low: float, high: float) -> str:
@@ -73,13 +89,18 @@ def verdict_in_words(row: Mapping[str, Any]) -> str:
         figures = f"it scored {score:.3g}" + ("" if needed is None else f" and needed {needed:.3g}")
     outcome = "is promoted by hand" if by == "hand" else _OUTCOMES[result].format(by)
     details = "; ".join(filter(None, [one_line(row.get("reason", "")), figures]))
-    return f"version {row['update']} {outcome}" + f": {details}" * bool(details)
+    return f"{version_in_words(row['update'])} {outcome}" + f": {details}" * bool(details)
 
 
-def checks_in_words(serve: ServeConfig, opened: RunOpened) -> str:
+def checks_in_words(serve: ServeConfig, opened: RunOpened, *, serves_upstream: bool = False) -> str:
     """What a version must pass before it is served, in a run that does not serve each one."""
     if serve.promote == "manual":
         return "serve.promote is manual, so newer versions wait for `stream-rl promote`."
+    if serves_upstream:
+        return (
+            "The upstream answers, and the learner imitates it. A version that imitates it well is tried in a canary, "
+            "and takes over if users rate it as well."
+        ) + " Held-out tasks judge only the versions after that." * (opened.detectable_fall is not None)
     checks = []
     if (fall := opened.detectable_fall) is not None:
         checks.append(f"the gate, whose held-out tasks detect a fall of {fall:.0%} of the rewards' range")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from stream_rl.config import Config
+from stream_rl.episodes import UPSTREAM
 from stream_rl.inspection import charts
 from stream_rl.inspection.charts import Chart, Line, chart
 from stream_rl.inspection.feedback_advice import feedback_status
@@ -91,7 +92,10 @@ def _serving_tiles(serving: Serving | None, ledger: Ledger | None) -> Iterator[T
         version = (
             ledger.served.number if ledger and ledger.served and (ledger.gate or ledger.retracting) else serving.version
         )
-        yield Tile("Served version", f"{version}", f"rollbacks: {serving.rollbacks:,}")
+        name = "upstream" if version == UPSTREAM else f"{version}"
+        yield Tile("Served version", name, f"rollbacks: {serving.rollbacks:,}")
+        if serving.forwarded:
+            yield Tile("Own model", f"{serving.own_calls:.0%}", serving.own_share_in_words)
         yield Tile("Requests a second", f"{serving.requests_a_second or 0:.3g}", f"over the last {serving.requests:,}")
         yield Tile("Median latency", f"{serving.latency_median:.2f} s", f"99th percentile {serving.latency_p99:.2f} s")
     if serving is not None and serving.episodes:

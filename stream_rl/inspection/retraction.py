@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from stream_rl.episodes import version_in_words
 from stream_rl.stream.ledger_events import RunState
 
 
@@ -43,5 +44,5 @@ def _in_words(feedback: int, first: int | None, clean: int | None, updates: int)
     parts.append(
         "no version learned from them" if first is None else f"version {first} was the first to learn from them"
     )
-    parts += [f"gateways go back to version {clean}"] * (clean is not None)
+    parts += [f"gateways go back to {version_in_words(clean)}"] if clean is not None else []
     return "; ".join(parts + [f"{updates:,} updates are done again without them"] * bool(updates))

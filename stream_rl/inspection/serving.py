@@ -4,9 +4,10 @@ import msgspec
 import numpy as np
 
 from stream_rl.broker.log import Log
+from stream_rl.episodes import UPSTREAM
 from stream_rl.stream.events import read_events
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.live_events import LIVE, Replied, Tick
+from stream_rl.stream.live_events import FORWARDED, LIVE, Replied, Tick
 from stream_rl.stream.topics import Topics
 from stream_rl.stream.upgrade import has_topic
 
@@ -27,6 +28,16 @@ class Serving(msgspec.Struct, frozen=True):
     rollbacks: int
     kept_out: int = 0
     """How many calls with `store: false` were answered beside those `requests`."""
+    forwarded: int = 0
+    """How many of the `requests` the upstream answered."""
+    own_calls: float | None = None
+    own_tokens: float | None = None
+    """These two are the shares of those calls, and of their replies' tokens, that the run's own model answered."""
+
+    @property
+    def own_share_in_words(self) -> str:
+        shares = f"{self.own_calls or 0:.0%} of the last {self.requests:,} calls"
+        return f"{shares}, and {self.own_tokens or 0:.0%} of their replies' tokens"
 
 
 async def read_serving(log: Log, topics: Topics, ledger: Ledger) -> Serving | None:
@@ -35,10 +46,12 @@ async def read_serving(log: Log, topics: Topics, ledger: Ledger) -> Serving | No
         return None
     start = {0: max(0, end - _RECENT_RECORDS)}
     recent = [pair async for pair in read_events(log, topics.live, LIVE, start, skip_deleted=True)]
-    replies = ((at, one) for at, one in recent if isinstance(one, Replied) and not one.origin)
+    replies = [(at, one) for at, one in recent if isinstance(one, Replied) and one.origin in ("", FORWARDED)]
     calls = list({one.reply: (at.time, one.seconds, one.step.version) for at, one in replies}.values())
     median, p99 = np.quantile([seconds for _, seconds, _ in calls], [0.5, 0.99]).tolist() if calls else (None, None)
     span = calls[-1][0] - calls[0][0] if calls else 0
+    forwarded = sum(version == UPSTREAM for _, _, version in calls)
+    tokens = sum(one.step.sampled + one.unlogged_tokens for _, one in replies)
     return Serving(
         version=calls[-1][2] if calls else None,
         requests=len(calls),
@@ -49,4 +62,7 @@ async def read_serving(log: Log, topics: Topics, ledger: Ledger) -> Serving | No
         rated_share=ledger.traffic.rated_share,
         rollbacks=ledger.rollbacks,
         kept_out=sum(one.kept_out for _, one in recent if isinstance(one, Tick)),
+        forwarded=forwarded,
+        own_calls=1 - forwarded / len(calls) if calls else None,
+        own_tokens=sum(one.step.sampled for _, one in replies if not one.origin) / tokens if tokens else None,
     )

@@ -12,7 +12,7 @@ from stream_rl.config import Config
 from stream_rl.config.sources import has_own_tasks
 from stream_rl.inspection.feedback_advice import FeedbackStatus, feedback_status
 from stream_rl.inspection.feedback_counts import read_tail
-from stream_rl.inspection.promotion import CanaryStatus, canary_status
+from stream_rl.inspection.promotion import CanaryStatus, canary_status, takeover_in_words
 from stream_rl.inspection.queues import Pipeline, Queues, read_inbox
 from stream_rl.inspection.retraction import RetractionStatus, retraction_status
 from stream_rl.inspection.serving import Serving, read_serving
@@ -58,7 +58,7 @@ class Status(msgspec.Struct, frozen=True):
     """Since the last admission, step or ledger record."""
     rollbacks: int
     promoted: int | None
-    """The version that gateways are to serve. Without a gate, that is the newest."""
+    """The version that gateways are to serve. Without a gate, that is the newest. The upstream is -1."""
     awaits_promote: bool
     """Whether a newer version than that is served only once a person promotes it."""
     canary: CanaryStatus | None
@@ -67,6 +67,8 @@ class Status(msgspec.Struct, frozen=True):
     serving: Serving | None
     feedback: FeedbackStatus | None
     retraction: RetractionStatus | None
+    takeover: str | None = None
+    """While the upstream alone is served: how well the model imitates it."""
 
 
 async def read_status(config: Config, log: KafkaLog, *, stopped: bool) -> Status:
@@ -136,6 +138,7 @@ def diagnose(
         serving=serving,
         feedback=feedback,
         retraction=retraction_status(ledger),
+        takeover=takeover_in_words(ledger),
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.text import Text
 
-from stream_rl.episodes import NO_VERSION
+from stream_rl.episodes import NO_VERSION, UPSTREAM
 from stream_rl.inspection.episodes import Conversation, LiveConversation
 from stream_rl.inspection.feedback_advice import feedback_lines
 from stream_rl.inspection.promotion import in_points, verdict_in_words
@@ -37,7 +37,9 @@ def status_text(status: Status) -> Text:
     }
     if status.serving or status.promoted != status.version:
         waiting = f"; newer versions wait for `stream-rl promote RUN --version {status.version}`"
-        lines["promoted"] = None if status.promoted is None else f"{status.promoted}{waiting * status.awaits_promote}"
+        promoted = "the upstream" if status.promoted == UPSTREAM else status.promoted
+        lines["promoted"] = None if promoted is None else f"{promoted}{waiting * status.awaits_promote}"
+    lines["takeover"] = status.takeover
     if (canary := status.canary) is not None:
         lines["canary"] = f"version {canary.version} has {canary.share:.0%} of the episodes, {canary.rated:,} are rated"
         if canary.rated >= FEWEST_VOTES:
@@ -49,6 +51,8 @@ def status_text(status: Status) -> Text:
         if serving.requests:
             lines["requests"] = f"{serving.requests_a_second or 0:.3g} a second over the last {serving.requests}"
             lines["latency"] = f"median {serving.latency_median:.2f} s, 99th percentile {serving.latency_p99:.2f} s"
+        if serving.forwarded or status.promoted == UPSTREAM:
+            lines["own model"] = serving.own_share_in_words
         if serving.kept_out:
             share = f"{serving.kept_out:,} of the last {serving.kept_out + serving.requests:,} calls"
             lines["kept out"] = f"{share} had `store: false`, and teach nothing without the header `X-Store: true`"

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from stream_rl.broker.log import Log, OutageError
 from stream_rl.config import Config
+from stream_rl.episodes import version_in_words
 from stream_rl.inspection.promotion import checks_in_words
 from stream_rl.launcher.progress import ProgressView
 from stream_rl.runtime.errors import describe
@@ -48,15 +49,16 @@ class PromotionWatch:
         newest, served, run = self._ledger.latest, self._ledger.served, shlex.quote(str(self._config.run.dir))
         if newest and served and newest.weights != served.weights:
             self._view.say(
-                f"Gateways serve version {served.number}, and not the newest, which the run's model/ holds.\n"
-                f"  To serve that one all the same: stream-rl promote {run} --version {newest.number}\n"
-                f"  To write the served one out:    stream-rl export {run} --version promoted",
+                f"Gateways serve {version_in_words(served.number)}, and not the newest, which the run's model/ holds.\n"
+                f"  To serve that one all the same: stream-rl promote {run} --version {newest.number}"
+                + f"\n  To write the served one out:    stream-rl export {run} --version promoted"
+                * (not self._ledger.serves_upstream),
                 "yellow",
             )
 
     def _tell(self, event: LedgerEvent) -> None:
         if isinstance(event, RunOpened) and event.gate and not self._has_told_the_checks:
-            self._view.say(checks_in_words(self._config.serve, event))
+            self._view.say(checks_in_words(self._config.serve, event, serves_upstream=self._ledger.serves_upstream))
             self._has_told_the_checks = True
         elif isinstance(event, CanaryStarted):
             self._view.refresh()  # the update and the verdicts that led to it come first

@@ -13,6 +13,7 @@ from typing import NoReturn
 from stream_rl.broker.log import Log, Message, OutageError
 from stream_rl.config import Config
 from stream_rl.config.run_folder import FolderInUseError, RunFolder
+from stream_rl.episodes import UPSTREAM
 from stream_rl.runtime.concurrency import run_beside
 from stream_rl.runtime.errors import InputError
 from stream_rl.runtime.retrying import Reminder
@@ -38,9 +39,9 @@ async def roll_back(config: Config, to: str) -> RolledBack:
 
 
 async def promote(config: Config, version: str) -> Verdict:
-    if not (version.isdecimal() and len(version) < 19):
-        raise InputError(f"--version takes a version's number, not '{version}'.")
-    answer = await ask(config, Promote(uuid.uuid4().hex, int(version)))
+    if not (version == "upstream" or (version.isdecimal() and len(version) < 19)):
+        raise InputError(f"--version takes a version's number or upstream, not '{version}'.")
+    answer = await ask(config, Promote(uuid.uuid4().hex, UPSTREAM if version == "upstream" else int(version)))
     assert isinstance(answer, Verdict)
     return answer
 
@@ -97,9 +98,10 @@ class Request:
             raise InputError(f"The run has not started, so there is nothing to {verb}.")
         if not isinstance(record := self._record, Retract):
             refuse_if_tainted(record, ledger.tainted)
+        at_hand = {UPSTREAM, ledger.latest.number, *ledger.pinned}
         if stopped and isinstance(record, RollBack):
             stopped.version_named(record.to)
-        elif stopped and isinstance(record, Promote) and record.version not in {ledger.latest.number, *ledger.pinned}:
+        elif stopped and isinstance(record, Promote) and record.version not in at_hand:
             stopped.version_named(str(record.version))
         self.ledger_from = self.ledger_from or ledger.next_offset
         await ensure_topics(log, self._config)

@@ -127,9 +127,8 @@ class Learner:
         self._ledger = ledger or Ledger(topics.weights, history=False)
         serve, self._gate = config.serve, Gate.for_run(config, data.val)
         detectable = self._gate.detectable_fall if self._gate else None
-        terms = Terms(
-            run_id, config.model.name, config.rollout.max_staleness, serve.reward_window, serve.max_drop, detectable
-        )
+        checks = serve.max_drop, detectable, serve.has_upstream
+        terms = Terms(run_id, config.model.name, config.rollout.max_staleness, serve.reward_window, *checks)
         self._leader = Leadership(log, topics, self._ledger, terms)
         self._requests = RequestReader(self._leader, backend)
         self._recovery = Recovery(config.algorithm, config.train, self._leader, backend, reporter, encode_correction)
@@ -213,7 +212,7 @@ class Learner:
             return TaskSource(leader, letters, *settings, partitions, self._data, forgotten)
 
         if self._awaits_a_gate:
-            has_served = (await self._log.held_offsets(leader.topics.live))[0].stop > 0
+            has_served = config.serve.has_upstream or (await self._log.held_offsets(leader.topics.live))[0].stop > 0
             leader.gate = digest_of(self._data.val) if has_served or config.serve.port else ""
         await self._recovery.announce()
         letters = DeadLetterWriter(leader.writer, leader.topics.dead_letters, ledger.dead_letters_at_snapshot)

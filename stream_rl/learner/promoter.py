@@ -5,6 +5,9 @@
 A version that passes all that the run has is promoted. After two refusals in a row, or one candidate that is withdrawn,
 the learner goes back to the promoted version. It decides from the ledger alone, so a learner that dies at any point is
 followed by one that takes the same next step.
+
+While the upstream is served, the gate has no score to compare with. A version then goes straight to the canary, but
+only once it imitates well enough (stream/imitation.py), and the learner never goes back.
 """
 
 import logging
@@ -38,7 +41,11 @@ class Promoter:
     @property
     def may_try_any_version(self) -> bool:
         """Whether a version can become the candidate without having been validated."""
-        return bool(self._share and self._ledger.gate and not self._gate)
+        return self._may_take_over or bool(self._share and self._ledger.gate and not self._gate)
+
+    @property
+    def _may_take_over(self) -> bool:
+        return self._ledger.serves_upstream and self._serve.promote == "checked"
 
     async def consider_newest(self, *, is_last: bool) -> None:
         """No canary outlasts the run, since nothing would judge it."""
@@ -49,20 +56,25 @@ class Promoter:
         if (state := self._ledger.gate) is None or self._serve.promote != "checked":
             return
         version = self._ledger.version
-        if self._gate and (state.best is None or (state.played and version.weights != state.judged)):
-            await self._record(await self._judge(self._gate, state))
-        is_eligible = state.passed == version.number if self._gate else version.weights != state.judged
-        if not is_eligible or not self._share or is_last:
+        gate, share = self._gate, self._share
+        if self._may_take_over:
+            gate, share = None, state.imitation.share and (self._serve.canary or state.imitation.share)
+        if gate and (state.best is None or (state.played and version.weights != state.judged)):
+            await self._record(await self._judge(gate, state))
+        is_eligible = state.passed == version.number if gate else version.weights != state.judged
+        if not is_eligible or not share or is_last:
             return
         if state.canary and state.canary.should_give_way(self._serve.max_drop):
             await self._end_canary("undecided", f"it gave way to version {version.number}")
         if state.canary is None and version.number != state.promoted.number:
-            await self._leader.commit(CanaryStarted(version.number, self._share))
+            if self._gate and not gate:  # if it takes over, the gate compares later versions with this score
+                await self._validator.run_if_due(is_needed=True)
+            await self._leader.commit(CanaryStarted(version.number, share))
 
     async def _look_at_the_canary(self, *, is_last: bool) -> None:
         if (canary := self._ledger.canary) is None:
             return
-        if not self._share:
+        if not (self._share or self._may_take_over):
             await self._end_canary("undecided", "the config no longer has a canary")
         elif result := canary.verdict(self._serve.max_drop):
             reason = "its feedback is worse than the served version's" * (result == "withdrawn")

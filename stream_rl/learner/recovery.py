@@ -29,6 +29,7 @@ from stream_rl.learner.retraction import Retractor
 from stream_rl.learner.retraining import Retrainer
 from stream_rl.stream.leadership import Leadership
 from stream_rl.stream.ledger_events import RolledBack, RunState, Updated, Verdict, Version
+from stream_rl.stream.promotion import UPSTREAM_VERSION
 from stream_rl.stream.requests import Retract, RollBack
 from stream_rl.stream.retraction import is_among, numbers_in, spans_of
 from stream_rl.update.checkpoints import DamagedCheckpointError
@@ -84,7 +85,7 @@ class Recovery:
         except (RecordsGoneError, DamagedCheckpointError) as error:  # the checkpoint is one that a rollback copied
             if isinstance(error, RecordsGoneError) and not restored and self._ledger.version.files is not None:
                 raise
-            if self._ledger.gate is not None:  # a rollback's version is served, so it must be one that has passed
+            if self._ledger.gate and not self._ledger.serves_upstream:  # the result is served, so it must have passed
                 logger.warning("%s", error)
                 await self._roll_back_to_the_promoted(tasks)
                 return True
@@ -93,7 +94,8 @@ class Recovery:
             return True
         if not self._has_published or not await self._backend.is_in_store(self._ledger.version):
             await self._publish_again()
-        if (served := self._ledger.served) is not None and not await self._can_be_served(served):
+        served = self._ledger.served
+        if served is not None and served != UPSTREAM_VERSION and not await self._can_be_served(served):
             logger.warning("The promoted version %d can no longer be served from its files.", served.number)
             await self._roll_back_to_the_promoted(tasks)
             return True
@@ -211,7 +213,7 @@ class Recovery:
         self._reporter.status = f"promoting version {number}"
         # A gateway cannot go back to the weights of `model.name` without files.
         at_hand = [one for one in (*self._ledger.held, self._ledger.version) if one.files or one == self._ledger.served]
-        version = next((one for one in at_hand if one.number == number), None)
+        version = next((one for one in (UPSTREAM_VERSION, *at_hand) if one.number == number), None)
         if version is None or not await self._backend.is_in_store(version):
             version = await self._backend.publish_checkpoint(number)
         await self._reporter.record(
@@ -233,7 +235,8 @@ class Recovery:
         await self._publish_next(tasks, mending, request, is_served=is_served)
 
     async def _publish_next(self, tasks: TaskSource, made_of: Mending, request: str, *, is_served: bool) -> None:
-        """The weights in memory become the next version."""
+        """The weights in memory become the next version. It does not take over from the upstream."""
+        is_served = is_served and not self._ledger.serves_upstream
         await self._backend.prune(self._ledger.version, self._ledger.held)
         version = await self._backend.publish(await self._backend.draft(self._ledger.version.number + 1))
         withdrawn, readmissions = tasks.readmissions(version.number)

@@ -3,6 +3,7 @@
 import logging
 from typing import NamedTuple
 
+from stream_rl.episodes import UPSTREAM
 from stream_rl.learner.backend import Backend
 from stream_rl.runtime.errors import InputError, StreamRLError
 from stream_rl.stream.leadership import Leadership
@@ -64,5 +65,7 @@ class RequestReader:
             raise InputError(
                 "Nothing can be promoted, because no gateway has served this run, or serve.promote is always."
             )
-        is_at_hand = request.version in {ledger.version.number, *ledger.pinned}
+        if request.version == UPSTREAM and not (ledger.opened and ledger.opened.has_upstream):
+            raise InputError("The upstream cannot be promoted, because the learner's config has no serve.upstream.")
+        is_at_hand = request.version in {UPSTREAM, ledger.version.number, *ledger.pinned}
         return request.version if is_at_hand else await self._backend.verified_version(str(request.version))

@@ -15,11 +15,13 @@ from msgspec.structs import replace
 
 from stream_rl.batching.retraction.ancestry import Mending
 from stream_rl.batching.retraction.blame import Blame, OutOfReachError, blame, read_void
+from stream_rl.episodes import UPSTREAM
 from stream_rl.learner.backend import Backend
 from stream_rl.learner.reporting import Reporter
 from stream_rl.learner.retraining import Retrainer
 from stream_rl.stream.leadership import Leadership
 from stream_rl.stream.ledger_events import Retracting
+from stream_rl.stream.promotion import UPSTREAM_VERSION
 from stream_rl.stream.requests import Retract
 from stream_rl.stream.retraction import is_among, spans_of
 from stream_rl.update.checkpoints import DamagedCheckpointError
@@ -80,7 +82,9 @@ class Retractor:
         return True
 
     async def _begin(self, request: Retract, found: Blame) -> None:
-        served = None if found.clean is None else await self._backend.publish_checkpoint(found.clean)
+        served = UPSTREAM_VERSION if found.clean == UPSTREAM else None
+        if found.clean is not None and served is None:
+            served = await self._backend.publish_checkpoint(found.clean)
         updates = len(found.mending.updates) if found.mending else 0
         counts = found.feedback, dict(found.outcomes)
         at, tainted = self._ledger.version.number, spans_of(found.tainted)

@@ -70,10 +70,10 @@ class Validator:
         groups = self._tasks.validating
         return "saving" if all(one.complete for one in groups) else progress_of("validating", groups, len(groups))
 
-    async def run_if_due(self) -> None:
+    async def run_if_due(self, *, is_needed: bool = False) -> None:
         """It finishes what an earlier learner has begun."""
         number = self._ledger.version.number
-        if not self._tasks.validating and self.is_wanted(number) and not self._has_score(number):
+        if not self._tasks.validating and (is_needed or self.is_wanted(number)) and not self._has_score(number):
             await self._tasks.admit_validation(number, self._held_out, self._play)
         if self._tasks.validating:
             await self._finish()
@@ -94,7 +94,7 @@ class Validator:
 
     @property
     def _is_for_a_gate(self) -> bool:
-        return self._ledger.gate is not None and self._serve.promote == "checked"
+        return self._ledger.gate is not None and self._serve.promote == "checked" and not self._ledger.serves_upstream
 
     async def _finish(self) -> None:
         number, examples, scores = self._ledger.version.number, await self._tasks.finish_validation(), None

@@ -7,6 +7,10 @@ the same time, so their feedback is equally late.
 
 The interval is an asymptotic confidence sequence (Waudby-Smith et al., 2024). It holds at all times at once, so it may
 be looked at after every vote. It is widened to hold without any one user too.
+
+A candidate that is to take over from an upstream has imitated it, so it is at best about as good. To show that in this
+way would take over ten thousand votes. So once there are both good and bad votes, a takeover compares each side's share
+of good ones. That share flatters both sides if users seldom complain, so the bad votes' shares are compared too.
 """
 
 import math
@@ -22,6 +26,9 @@ _ERROR = 0.05
 _TIGHTEST_AT = 300
 _USERS = 128
 _NEVER = 10**7
+_FEWEST_OF_A_KIND = 10
+_MORE_COMPLAINTS = 1.5
+"""In a takeover, the candidate's share of bad votes may be so many times the upstream's."""
 
 
 class Vote(msgspec.Struct, frozen=True, array_like=True):
@@ -62,7 +69,7 @@ class Tally(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Estimate(NamedTuple):
-    """A difference of 0.1 is as much as ten points of success. It is never less than the true difference in success."""
+    """A difference of 0.1 is as much as ten points of success. Only a takeover's can be less than the true one."""
 
     value: float
     low: float
@@ -80,6 +87,7 @@ class Canary(msgspec.Struct):
     tally: Tally = Tally()
     users: dict[str, Tally] = {}
     """The votes of those who have cast the most."""
+    is_takeover: bool = False
 
     def add(self, votes: Iterable[Vote]) -> None:
         for vote in (vote for vote in votes if vote.trial == self.version):
@@ -105,6 +113,8 @@ class Canary(msgspec.Struct):
         """The candidate's and the served version's own feedback, in the units of the difference."""
 
         def estimate(side: Side, share: float) -> Estimate:
+            if self._compares_shares(self.tally):
+                return _around((side.good - side.bad) / side.count / 2, _spread(side) / side.count * count, count)
             mean = (side.good - side.bad) / share / count
             return _interval(self.tally, mean, max(1 / share - 1, side.squares / share**2 / count - mean**2))
 
@@ -119,14 +129,14 @@ class Canary(msgspec.Struct):
     def verdict(self, max_drop: float) -> Literal["promoted", "withdrawn"] | None:
         """A candidate that looks worse is not promoted even within `max_drop`, or small falls would add up."""
         value, low, high = self.difference
-        return "withdrawn" if high < 0 else "promoted" if low > -max_drop and value >= 0 else None
+        return "withdrawn" if high < 0 else "promoted" if low > -max_drop and self._looks_no_worse(value) else None
 
     def votes_needed(self, max_drop: float) -> int | None:
         """How many more it takes if the difference stays as it looks. It is None if no number can be given."""
         (value, low, high), count = self.difference, self.tally.count
         if count < FEWEST_VOTES or self.hangs_on_one_user:
             return None
-        width, room = (value - low, value + max_drop) if value >= 0 else (high - value, -value)
+        width, room = (value - low, value + max_drop) if self._looks_no_worse(value) else (high - value, -value)
         enough = count
         while width * _radius(enough) >= room * _radius(count):
             if (enough := math.ceil(enough * 1.05)) > _NEVER:
@@ -139,10 +149,26 @@ class Canary(msgspec.Struct):
             return False
         return (needed := self.votes_needed(max_drop)) is None or count + needed > 2 * self.budget
 
+    def _compares_shares(self, tally: Tally) -> bool:
+        both = tally.candidate.plus(tally.served)
+        fewest = min(tally.candidate.count, tally.served.count, both.good, both.bad)
+        return self.is_takeover and fewest >= _FEWEST_OF_A_KIND
+
+    def _looks_no_worse(self, difference: float) -> bool:
+        """A takeover happens once, so no small falls add up."""
+        ours, theirs = self.tally.candidate, self.tally.served
+        has_few_complaints = ours.bad * theirs.count <= _MORE_COMPLAINTS * theirs.bad * ours.count
+        return difference >= 0 or (self._compares_shares(self.tally) and has_few_complaints)
+
     def _estimate(self, tally: Tally) -> Estimate:
         if (count := tally.count) < FEWEST_VOTES:
             return _UNKNOWN
         ours, theirs, share = tally.candidate, tally.served, self.share
+        if self._compares_shares(tally):
+            if_equal = _spread(ours.plus(theirs))
+            variance = sum(max(if_equal, _spread(side)) / side.count for side in (ours, theirs)) * count
+            value = ((ours.good - ours.bad) / ours.count - (theirs.good - theirs.bad) / theirs.count) / 2
+            return _around(value, variance, count)
         mean = ((ours.good - ours.bad) / share - (theirs.good - theirs.bad) / (1 - share)) / count
         seen = (ours.squares / share**2 + theirs.squares / (1 - share) ** 2) / count - mean**2
         # The candidate's votes are few and weigh much, so a short run without them would make the spread look small.
@@ -155,8 +181,17 @@ def _interval(tally: Tally, mean: float, variance: float) -> Estimate:
     good, bad = tally.candidate.good + tally.served.good, tally.candidate.bad + tally.served.bad
     if (scale := (math.sqrt(good) + math.sqrt(bad)) ** 2 / tally.count) < 1e-9:
         return _UNKNOWN
-    radius = math.sqrt(variance) * _radius(tally.count)
-    return Estimate(mean / scale, (mean - radius) / scale, (mean + radius) / scale)
+    return _around(mean / scale, variance / scale**2, tally.count)
+
+
+def _spread(side: Side) -> float:
+    """The variance of its votes, on a scale from 0 for bad to 1 for good."""
+    return max(0.0, side.squares / side.count - ((side.good - side.bad) / side.count) ** 2) / 4
+
+
+def _around(value: float, variance: float, count: int) -> Estimate:
+    radius = math.sqrt(variance) * _radius(count)
+    return Estimate(value, value - radius, value + radius)
 
 
 def _radius(count: int) -> float:

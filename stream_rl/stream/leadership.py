@@ -30,6 +30,7 @@ class Terms(NamedTuple):
     reward_window: float
     max_drop: float = 0.05
     detectable_fall: float | None = None
+    has_upstream: bool = False
 
 
 class Leadership:

@@ -34,7 +34,7 @@ from stream_rl.stream.ledger_events import (
     Verdict,
     Version,
 )
-from stream_rl.stream.promotion import gate_after, gate_after_opening
+from stream_rl.stream.promotion import UPSTREAM_VERSION, gate_after, gate_after_opening
 from stream_rl.stream.retraction import numbers_in, spans_of
 from stream_rl.stream.snapshots import newest_snapshot, oldest_snapshot
 from stream_rl.stream.source_states import DeadLettersState, TasksState
@@ -99,6 +99,10 @@ class Ledger(RunState):
         return clean or (self.gate.promoted if self.gate else self.latest)
 
     @property
+    def serves_upstream(self) -> bool:
+        return self.served == UPSTREAM_VERSION
+
+    @property
     def retracting(self) -> Retracting | None:
         """The retraction whose updates the learner has yet to finish."""
         last = self.last_retraction
@@ -110,8 +114,8 @@ class Ledger(RunState):
 
     @property
     def held(self) -> list[Version]:
-        """The versions that gateways hold: the served one, and any candidate."""
-        return [version for version in (self.served, self.gate and self.gate.candidate) if version]
+        """The run's own versions that gateways hold: the served one, and any candidate."""
+        return [one for one in (self.served, self.gate and self.gate.candidate) if one and one != UPSTREAM_VERSION]
 
     @property
     def pinned(self) -> set[int]:

@@ -8,6 +8,7 @@ from msgspec import field
 from stream_rl.stream.canary import FIRST_BUDGET, Canary
 from stream_rl.stream.events import Codec, Event, EventOfSchema3
 from stream_rl.stream.examples import Outcome
+from stream_rl.stream.imitation import Imitation
 from stream_rl.stream.retraction import Retraction, Spans
 from stream_rl.stream.scores import Best, Scores
 from stream_rl.stream.source_states import DeadLettersState, TasksState
@@ -75,6 +76,7 @@ class RunOpened(EventOfSchema3, frozen=True):
     max_drop: float = 0.05
     detectable_fall: float | None = None
     """If held-out tasks decide on versions: how large a fall they detect, as a share of the rewards' range."""
+    has_upstream: bool = False
 
 
 class Updated(EventOfSchema3, frozen=True):
@@ -232,6 +234,8 @@ class GateState(msgspec.Struct):
     candidates_best: Best | None = None
     budget: int = FIRST_BUDGET
     """That of the next canary. It doubles whenever one stays undecided, so that small gains are found in the end."""
+    imitation: Imitation = field(default_factory=Imitation)
+    """It counts only while the upstream is the promoted version."""
 
 
 class Totals(msgspec.Struct):

@@ -12,6 +12,8 @@ from stream_rl.stream.events import Codec, Event
 LONGEST_ID = 256
 MOST_STEPS = 1000
 """A live episode with more replies than this fails. Its id is probably shared by many conversations."""
+FORWARDED = "upstream"
+"""The origin of the upstream's replies, and the source of the feedback that has them imitated."""
 
 _STAMP = re.compile(rb"gateway ([0-9a-f]{16}) ([0-9]{1,18}) ([0-9]{1,15})")
 _CHOICE = re.compile(r"((?:chatcmpl-|resp_)[^:]+):([0-9]{1,4})")
@@ -59,6 +61,8 @@ class Replied(Event, frozen=True):
     for log-probabilities."""
     is_last: bool = False
     """Whether its episode ends with it, and not a window later."""
+    unlogged_tokens: int = 0
+    """About how long a reply of the upstream was that this model cannot be trained on. Its step is empty."""
 
 
 class Tick(Event, frozen=True):

@@ -1,15 +1,18 @@
 """What the ledger's events do to the choice of the served version. learner/promoter.py writes those events.
 
-A run whose gateways serve every version has no such state.
+A run whose gateways serve every version has no such state. The upstream is one more version, with no files. The
+learner cannot go back to it, so while it is promoted a failure only puts the next try off.
 """
 
 from msgspec.structs import replace
 
+from stream_rl.episodes import UPSTREAM
 from stream_rl.stream.canary import FIRST_BUDGET, Canary
 from stream_rl.stream.ledger_events import (
     CanaryStarted,
     GateState,
     LedgerEvent,
+    Probe,
     Retracting,
     Revalidated,
     RolledBack,
@@ -21,12 +24,17 @@ from stream_rl.stream.ledger_events import (
     Version,
 )
 
+UPSTREAM_VERSION = Version(UPSTREAM, None, Probe([], [], ""))
 _LARGEST_BUDGET = 64 * FIRST_BUDGET
+_BUDGET_OF_A_TAKEOVER = 4 * FIRST_BUDGET
+"""Its candidate is about as good as the upstream, and fewer votes could not show that."""
 
 
 def gate_after_opening(gate: GateState | None, before: RunOpened | None, opened: RunOpened) -> GateState | None:
     """A new gate begins with the version that was being served. Other held-out tasks make the scores void."""
     version = opened.version
+    if opened.has_upstream and not (before and before.has_upstream) and not (gate and gate.promoted.files):
+        return GateState(UPSTREAM_VERSION)
     if not opened.gate or gate is None:
         return GateState(version, judged=version.weights) if opened.gate else None
     if before is not None and before.gate != opened.gate:
@@ -45,10 +53,15 @@ def gate_after(gate: GateState, event: LedgerEvent, latest: Version) -> GateStat
             if gate.canary and event.traffic:
                 gate.canary.add(event.traffic.votes)
             gate.played = [] if isinstance(event, Updated) else gate.played
+            if isinstance(event, Updated) and gate.promoted == UPSTREAM_VERSION:
+                gate.imitation.add(event.metrics)
         case Validated() | Revalidated() if event.scores:
             gate.played = [*gate.played, event.scores]
         case CanaryStarted():
-            gate.candidate, gate.canary = latest, Canary(event.version, event.share, gate.budget)
+            if is_takeover := gate.promoted == UPSTREAM_VERSION:
+                gate.budget = max(gate.budget, _BUDGET_OF_A_TAKEOVER)
+            gate.candidate = latest
+            gate.canary = Canary(event.version, event.share, gate.budget, is_takeover=is_takeover)
             gate.candidates_best, gate.passed_best = gate.passed_best, None
             gate.judged, gate.passed = latest.weights, -1
         case Verdict():
@@ -81,8 +94,13 @@ def _take_verdict(gate: GateState, verdict: Verdict, latest: Version) -> None:
     gate.best = best or verdict.compared_with or gate.best
     if verdict.result == "refused" and gate.best:
         gate.best = replace(gate.best, was_missed=True)
-    if verdict.result == "withdrawn":
+    if verdict.result == "withdrawn" and gate.promoted == UPSTREAM_VERSION:
+        gate.imitation = gate.imitation.after_a_failure()
+    elif verdict.result == "withdrawn":
         # A learner that could not go back to the promoted version has more patience, so that it can catch up with it.
         gate.failures = gate.patience if verdict.by == "gate" else gate.failures + GateState(promoted).patience
     elif verdict.result == "promoted":
         gate.promoted, gate.patience, gate.failures = promoted, GateState(promoted).patience, 0
+        if promoted == UPSTREAM_VERSION:  # a person who goes back to it does not want another try at once
+            gate.best, gate.played, gate.passed, gate.passed_best = None, [], -1, None
+            gate.imitation = gate.imitation.after_a_failure()

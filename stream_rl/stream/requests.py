@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from stream_rl.broker.log import Log, Record, read_all
+from stream_rl.episodes import UPSTREAM
 from stream_rl.runtime.errors import InputError
 from stream_rl.stream.events import Codec, EventOfSchema3
 from stream_rl.stream.ledger_events import Answer
@@ -32,7 +33,8 @@ class Promote(EventOfSchema3, frozen=True):
     """Serve this version, by a person's word."""
 
     id: Annotated[str, Meta(min_length=1, max_length=64)]
-    version: Annotated[int, Meta(ge=0, le=2**63 - 1)]
+    version: Annotated[int, Meta(ge=UPSTREAM, le=2**63 - 1)]
+    """It is -1 for the upstream."""
 
 
 class Retract(EventOfSchema3, frozen=True):

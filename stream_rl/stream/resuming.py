@@ -5,6 +5,11 @@ from stream_rl.config.run_folder import RunFolder, checkpoint_versions
 from stream_rl.runtime.errors import InputError
 from stream_rl.stream.ledger import Ledger
 
+NO_UPSTREAM = (
+    "This run's gateways serve the upstream, and the config has no serve.upstream. Put it back. It can be left out "
+    "once a version has taken over, which `stream-rl promote RUN --version N` brings about by hand."
+)
+
 
 def check_resume(ledger: Ledger, config: Config) -> None:
     identity = (folder := RunFolder(config)).identity()
@@ -18,6 +23,8 @@ def check_resume(ledger: Ledger, config: Config) -> None:
             f"The run in {folder.path} has made progress, but this broker's {ledger.topic} is empty. "
             "Give the broker that the run began on, or a new run.dir to start afresh."
         )
+    if ledger.serves_upstream and not config.serve.has_upstream:
+        raise InputError(NO_UPSTREAM)
     version = ledger.last_update if ledger.latest else max(checkpoint_versions(folder.checkpoints), default=0)
     if config.train.last_version < version:
         raise InputError(

@@ -25,6 +25,7 @@ from stream_rl.model.precision import compute_in_bfloat16
 from stream_rl.stream.examples import Example
 from stream_rl.stream.ledger_events import Updated
 from stream_rl.update.constraints import Masks
+from stream_rl.update.fit import fit_means, fit_sums
 from stream_rl.update.hyperparameters import Hyperparameters
 from stream_rl.update.objective import OF_THE_SAMPLER, is_regularised, row_loss
 from stream_rl.update.packing import Row, pack_row, split_samples
@@ -144,7 +145,7 @@ class Updater:
 
         trained_tokens = sum(len(sample.trained) for sample in samples_in(*useful))
         metrics = {"trained_tokens": trained_tokens, "refused_steps": count * train.epochs - len(norms)}
-        figures = metrics | _means(self._ranks.gather([dict(sums)]), trained_tokens * train.epochs)
+        figures = metrics | _means(self._ranks.gather([dict(sums)]), trained_tokens, train.epochs)
         if norms:
             figures |= {"grad_norm": float(np.mean(norms)), "lr": self.optimizer.param_groups[0]["lr"]}
         onednn = self._linears is not None and self._linears.uses_onednn
@@ -246,6 +247,7 @@ class Updater:
                     self._linears.catch_up()
             sums.update({name: float(values.detach().sum()) for name, values in {**statistics, "loss": loss}.items()})
             sums.update(tokens=len(loss), computed_tokens=len(row.tree.tokens), foreign=len(loss) * first.is_foreign)
+            sums.update(fit_sums(row.samples))
         if self._linears:
             self._linears.deliver()
         return sums
@@ -264,13 +266,14 @@ def _denominators(samples: list[Sample], hyper: Hyperparameters) -> Mapping[Obje
     return dict.fromkeys(tokens, tokens.total()) if hyper.one_denominator else tokens
 
 
-def _means(sums_by_rank: list[dict[str, float]], trained_tokens: int) -> dict[str, float]:
+def _means(sums_by_rank: list[dict[str, float]], trained_tokens: int, epochs: int) -> dict[str, float]:
     total = Counter[str]()
     for sums in sums_by_rank:
         total.update(sums)
     tokens, computed = total.pop("tokens", 0), total.pop("computed_tokens", 0)
-    counts = {"loss": trained_tokens} | dict.fromkeys(OF_THE_SAMPLER, tokens - total.pop("foreign", 0))
+    fit = fit_means(total, epochs)
+    counts = {"loss": trained_tokens * epochs} | dict.fromkeys(OF_THE_SAMPLER, tokens - total.pop("foreign", 0))
     means = {name: value / counts.get(name, tokens) for name, value in total.items()}
     if squared := means.pop("importance_weight_squared", 0):
         means["effective_sample_size"] = means["importance_weight"] ** 2 / squared
-    return {"computed_tokens": computed, **{name: mean for name, mean in means.items() if np.isfinite(mean)}}
+    return {"computed_tokens": computed, **{name: mean for name, mean in (means | fit).items() if np.isfinite(mean)}}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from stream_rl.batching.retraction.ancestry import Ancestry, Mending
 from stream_rl.batching.retraction.void import Void, feedback_in, read_retracted
 from stream_rl.broker.log import Log
+from stream_rl.episodes import UPSTREAM
 from stream_rl.runtime.errors import InputError
 from stream_rl.runtime.times import as_iso
 from stream_rl.stream.erasures import Erasures
@@ -74,7 +75,7 @@ async def blame(log: Log, topics: Topics, ledger: Ledger, request: Retract, chec
     if (served := ledger.served) is not None and served.number in ancestry.tainted:
         # A version that the gate never let through is no better for being clean.
         allowed = ancestry.promoted & {0, *checkpoints} if ledger.gate else {clean[-1].checkpoint}
-        back_to = max(allowed - ancestry.tainted)
+        back_to = max(allowed - ancestry.tainted) or (UPSTREAM if ledger.opened and ledger.opened.has_upstream else 0)
     return Blame(len(void.feedback), outcomes, ancestry.tainted, back_to, clean[-1] if ancestry.needs_mending else None)
 
 

@@ -130,6 +130,10 @@ serve:
   spool_bytes: 1073741824
   promote: checked
   canary: null
+  upstream:
+    base_url: ''
+    model: ''
+    timeout: 600.0
 learner:
   max_tokens_per_row: 4096
   activation_checkpointing: null

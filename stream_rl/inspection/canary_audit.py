@@ -17,7 +17,7 @@ from stream_rl.stream.feedback import decode_feedback
 from stream_rl.stream.ledger_events import Verdict
 
 _FEWEST_VOTES, _ERROR, _TIGHTEST_AT = 20, 0.05, 300
-_FEWEST_OF_A_KIND, _MORE_COMPLAINTS = 10, 1.5
+_FEWEST_OF_A_KIND, _FEWEST_COMPLAINTS, _MORE_COMPLAINTS = 10, 60, 1.5
 _REMEMBERED_USERS = 128
 """With more users than these, the canary may have forgotten some of a user's votes."""
 _ROUNDING = 1e-6
@@ -55,9 +55,12 @@ class CanaryRecount:
         intervals = [self._interval(self._all - own) for own in users if own[:, 0].sum() > 1]
         lows, highs = zip(whole := self._interval(self._all), *intervals, strict=True)
         ours, theirs = self._all[:, 2] / np.maximum(self._all[:, 0], 1)
-        has_few_complaints = self._goes_by_shares(self._all) and ours <= _MORE_COMPLAINTS * theirs + _ROUNDING
+        is_no_worse = sum(whole) > -_ROUNDING
+        if self._goes_by_shares(self._all) and min(lows) <= 0:
+            is_no_worse |= ours <= _MORE_COMPLAINTS * theirs + _ROUNDING
+            is_no_worse &= self._all[:, 2].sum() >= _FEWEST_COMPLAINTS - _ROUNDING
         follows = {
-            "promoted": min(lows) > -max_drop - _ROUNDING and (sum(whole) > -_ROUNDING or has_few_complaints),
+            "promoted": min(lows) > -max_drop - _ROUNDING and is_no_worse,
             "withdrawn": max(highs) < _ROUNDING,
             "undecided": True,
         }

@@ -26,7 +26,7 @@ _ERROR = 0.05
 _TIGHTEST_AT = 300
 _USERS = 128
 _NEVER = 10**7
-_FEWEST_OF_A_KIND = 10
+_FEWEST_OF_A_KIND, _FEWEST_COMPLAINTS = 10, 60
 _MORE_COMPLAINTS = 1.5
 """In a takeover, the candidate's share of bad votes may be so many times the upstream's."""
 
@@ -129,7 +129,8 @@ class Canary(msgspec.Struct):
     def verdict(self, max_drop: float) -> Literal["promoted", "withdrawn"] | None:
         """A candidate that looks worse is not promoted even within `max_drop`, or small falls would add up."""
         value, low, high = self.difference
-        return "withdrawn" if high < 0 else "promoted" if low > -max_drop and self._looks_no_worse(value) else None
+        is_good = low > 0 or (low > -max_drop and self._looks_no_worse(value) and not self._lacks_complaints)
+        return "withdrawn" if high < 0 else "promoted" if is_good else None
 
     def votes_needed(self, max_drop: float) -> int | None:
         """How many more it takes if the difference stays as it looks. It is None if no number can be given."""
@@ -138,6 +139,8 @@ class Canary(msgspec.Struct):
             return None
         width, room = (value - low, value + max_drop) if self._looks_no_worse(value) else (high - value, -value)
         enough = count
+        if self._lacks_complaints and low <= 0:
+            enough = math.ceil(count * _FEWEST_COMPLAINTS / (self.tally.candidate.bad + self.tally.served.bad))
         while width * _radius(enough) >= room * _radius(count):
             if (enough := math.ceil(enough * 1.05)) > _NEVER:
                 return None
@@ -153,6 +156,12 @@ class Canary(msgspec.Struct):
         both = tally.candidate.plus(tally.served)
         fewest = min(tally.candidate.count, tally.served.count, both.good, both.bad)
         return self.is_takeover and fewest >= _FEWEST_OF_A_KIND
+
+    @property
+    def _lacks_complaints(self) -> bool:
+        """Too few cannot be compared."""
+        bad = self.tally.candidate.bad + self.tally.served.bad
+        return self._compares_shares(self.tally) and bad < _FEWEST_COMPLAINTS
 
     def _looks_no_worse(self, difference: float) -> bool:
         """A takeover happens once, so no small falls add up."""

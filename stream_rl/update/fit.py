@@ -16,7 +16,7 @@ def fit_sums(samples: Sequence[Sample]) -> Counter[str]:
         for logprobs, advantages in zip(*replies, strict=True):
             if advantages[0] > 0:
                 whole = float(logprobs.sum())
-                sums.update(imitated=1, agreement=math.exp(whole), imitation_loss=-whole / len(logprobs))
+                sums.update({"imitated": 1, "agreement": math.exp(whole), "imitation_loss": -whole / len(logprobs)})
     return sums
 
 

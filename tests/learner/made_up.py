@@ -77,9 +77,9 @@ def without_one_label(tasks):
     return np.where(np.arange(tasks) % 6, model_of(tasks), 0)
 
 
-def canary_run(served, candidate, seed, share=0.2, up=1.0, down=1.0, most=5000):
+def canary_run(served, candidate, seed, share=0.2, up=1.0, down=1.0, most=5000, is_takeover=False):
     """The verdict and the votes that it took, with a look after each. `up` and `down` are how often users say so."""
-    rng, canary = random.Random(seed), Canary(1, share)
+    rng, canary = random.Random(seed), Canary(1, share, is_takeover=is_takeover)
     while canary.tally.count < most:
         is_candidate = rng.random() < share
         is_right = rng.random() < (candidate if is_candidate else served)

@@ -63,11 +63,8 @@ class UpstreamClient:
             ) as stream:
                 async for chunk in stream:
                     yield self._checked(chunk)
-        except openai.APITimeoutError:
-            raise self._failure(504, "The upstream did not answer in time (serve.upstream.timeout).") from None
         except openai.APIConnectionError as error:
-            cause = type(error.__cause__ or error).__name__  # its text may have the address
-            raise self._failure(502, f"The connection to the upstream failed ({cause}).") from None
+            raise self._unreachable(error) from None
         except openai.APIStatusError as error:
             raise self._refusal(error.status_code, error.body, error.response.headers) from None
         except openai.APIError as error:
@@ -84,6 +81,14 @@ class UpstreamClient:
         if chunk.get("error"):
             raise self._refusal(None, chunk["error"], {})
         return chunk
+
+    def _unreachable(self, error: BaseException) -> ApiError:
+        """The client takes a dropped connection for a timeout too. Only a cause's type is named, and no address."""
+        while error.__cause__ and not isinstance(error, OSError):
+            error = error.__cause__
+        if isinstance(error, TimeoutError):
+            return self._failure(504, "The upstream did not answer in time (serve.upstream.timeout).")
+        return self._failure(502, f"The connection to the upstream failed ({type(error).__name__}).")
 
     def _refusal(self, status: int | None, said: object, headers: Mapping[str, str]) -> ApiError:
         """An error inside an answer has no status, unless a proxy has put one into its `code`."""

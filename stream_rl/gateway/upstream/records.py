@@ -93,7 +93,11 @@ class ForwardedLog:
                 constraint.compile(constraint.grammar_after(text))
         except ApiError:
             return None
-        return None if rough_tokens(chat, text, most) > most or len(chat.encode(text)) > most else messages
+        return (
+            None
+            if rough_tokens(chat, text, most) > most or len(chat.encode(text)) > most
+            else list(map(dict, messages))
+        )
 
     def _in_tokens(
         self, chain: ForeignEpisode, id: str, messages: list[Message], call: Call, choices: Sequence[Choice]
@@ -103,8 +107,9 @@ class ForwardedLog:
             return []
         records = list[Replied]()
         try:
-            for index, (message, finish, *_) in enumerate(choices):
-                records += chain.records(messages, call.tools, message, id, choice=index, cut_off=finish == "length")
+            for index, choice in enumerate(choices):
+                said, is_cut_off = dict(choice.message), choice.finish == "length"
+                records += chain.records(messages, call.tools, said, id, choice=index, cut_off=is_cut_off)
         except InputError:
             return []
         longest = self._policy.limits.max_response_length

@@ -123,7 +123,7 @@ def _in_chat_form(message: Message) -> Json:
     def written(arguments: object) -> str:
         return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
-    kept = {key: message[key] for key in ("role", "content", "name") if key in message}
+    kept: Json = {key: message[key] for key in ("role", "content", "name") if key in message}
     made = ((one["id"], one["function"]) for one in message.get("tool_calls", ()))
     calls = [tool_call(id, function["name"], written(function["arguments"])) for id, function in made]
     return kept | {"content": message["content"] or None, "tool_calls": calls} if calls else kept

@@ -117,6 +117,8 @@ class TokenStep(msgspec.Struct, frozen=True, gc=False):
     """The index of the earlier step that it goes on from. Without it, that is the step before."""
     grammar: str | msgspec.UnsetType = msgspec.UNSET
     """The one that the reply was drawn under, if any. Read it with `grammars_of`."""
+    role: str | msgspec.UnsetType = msgspec.UNSET
+    """The part that the model played in this reply, if the program named one."""
 
     def __post_init__(self) -> None:
         if len(self.reply) != len(self.logprobs) or len(self.reply) % 4 or len(self.context) % 4:
@@ -126,6 +128,10 @@ class TokenStep(msgspec.Struct, frozen=True, gc=False):
     def length(self) -> int:
         """How many tokens its whole prompt and reply have."""
         return self.keep + (len(self.context) + len(self.reply)) // TOKEN.itemsize
+
+    @property
+    def role_name(self) -> str:
+        return "" if self.role is msgspec.UNSET else self.role
 
     @property
     def sampled(self) -> int:
@@ -143,6 +149,11 @@ class Ending(msgspec.Struct, frozen=True):
     """Whether the error is of a kind that says that a service is away."""
     metrics: dict[str, float] = {}
     """The figures that the environment or the reward gave beside the reward."""
+    rewards: dict[str, float] | msgspec.UnsetType = msgspec.UNSET
+    """Each role's own, if they were rewarded apart. `reward` is then their mean."""
+
+    def reward_of(self, role: str) -> float:
+        return self.reward if self.rewards is msgspec.UNSET else self.rewards[role]
 
 
 class Episode(msgspec.Struct, frozen=True):

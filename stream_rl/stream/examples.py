@@ -71,8 +71,6 @@ class LoggedEpisode(Episode, frozen=True):
 
     pointer: Pointer
     sampling: Sampling
-    role: str = ""
-    """Only episodes of one role are compared with each other."""
     replies: Sequence[Replied] = ()
     """The records of the gateways that served it, one for each step."""
 
@@ -118,7 +116,7 @@ class Example:
     source: SourceName
     objective: Objective
     baseline: str
-    """The episodes of all of a batch's examples that share this key are compared with each other."""
+    """The episodes of all of a batch's examples that share this key are compared with each other, role by role."""
     ended: list[LoggedEpisode]
     """All that it has, whether or not they can be trained on."""
     episodes: list[LoggedEpisode] = field(default_factory=list)

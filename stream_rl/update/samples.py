@@ -1,3 +1,5 @@
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -10,6 +12,7 @@ from stream_rl.episodes import LOGPROB, NO_VERSION, Episode, Objective, parents_
 
 Choices = dict[int, bytes]
 """The places in a constrained reply where the model had a choice, each with the mask that it chose under."""
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,9 +23,9 @@ class Sample:
     trained: NDArray[np.int64]
     """Positions in `tokens`. They come from the log, so an end token that doubles as padding is trained."""
     columns: dict[str, Tensor] = field(default_factory=dict)
-    """One number for each trained token. The log gives `sampler_logprobs` and `rewards`; the update adds
-    `advantages` and, as it needs them, `start_logprobs`, `start_values`, `returns`, `reference_logprobs` and
-    `teacher_logprobs`."""
+    """One number for each trained token. The log gives `sampler_logprobs`, `rewards` and `steps`, which is the index
+    of the token's step. The update adds `advantages` and, as it needs them, `start_logprobs`, `start_values`,
+    `returns`, `reference_logprobs` and `teacher_logprobs`."""
     objective: Objective = "reinforce"
     temperature: float = 1.0
     """The one that its tokens were drawn with, or 1 if they were not drawn at random."""
@@ -50,38 +53,39 @@ def samples_of(
     temperatures: Sequence[float] = (),
     given: Sequence[float] | None = None,
     *,
+    role: str = "",
     may_be_stale: bool = False,
     choices: Sequence[Choices | None] = (),
 ) -> list[Sample]:
     """One sample for an episode whose history only grows, and one more for each branch. No reply is in two.
 
     `temperatures` and the `given` advantages have one number for each step. A change of temperature is a branch too.
-    A step with `choices` is trained only at those. A token that its grammar forced is context, like the prompt.
+    A step with `choices` is trained only at those. A token that its grammar forced is context, like the prompt, and
+    so is a reply of another `role`. The roles' samples then overlap, and the token tree computes what they share once.
     """
     is_drawn = objective == "reinforce" and temperatures
     temperatures = [one or 1.0 for one in temperatures] if is_drawn else [1.0] * len(episode.steps)
     steps, parents = episode.steps, parents_of(episode.steps)
-    rewards = [step.reward for step in steps]
-    if steps and not any(rewards):  # a program's reward comes after its last step has been logged
-        rewards[-1] = episode.ending.reward
+    rewards = step_rewards(episode, role)
     masks: list[Mapping[int, bytes | None]] = [
         dict.fromkeys(range(step.sampled)) if own is None else own
         for step, own in zip(steps, choices or [None] * len(steps), strict=True)
     ]
-    for index in range(len(steps) - 1, 0, -1):
+    for index, before in itertools.pairwise(reversed(rewards)):
         if not masks[index]:  # it has no token to carry its reward
-            rewards[index - 1] += rewards[index]
+            rewards[before] += rewards[index]
     heirs: dict[int, int] = {}
     for index, parent in enumerate(parents):
         if parent >= 0 and steps[index].keep >= steps[parent].length and temperatures[index] == temperatures[parent]:
             heirs.setdefault(parent, index)
 
-    samples, lines = [], dict[int, list[int]]()
+    samples, lines = dict[int, Sample](), dict[int, list[int]]()
     for index, tokens in enumerate(tokens_of(steps)):
         line = [*lines.pop(index, []), index]
         if index in heirs:
             lines[heirs[index]] = line
             continue
+        line = [i for i in line if i in rewards]
         places = {i: np.fromiter(masks[i], np.int64) for i in line if masks[i]}
         if not places:
             continue
@@ -90,14 +94,29 @@ def samples_of(
         columns = {
             "sampler_logprobs": torch.tensor(logprobs),
             "rewards": torch.tensor([r for i in places for r in [0.0] * (len(masks[i]) - 1) + [rewards[i]]]),
+            "steps": torch.tensor([i for i in places for _ in masks[i]]),
         }
         if given is not None:
             columns["given"] = torch.tensor([given[i] for i in places for _ in masks[i]])
             columns["starts"] = torch.tensor([at == 0 for i in places for at in range(len(masks[i]))])
         under = [mask for i in places for mask in masks[i].values()] if any(choices) else ()
-        kind = objective, temperatures[index], may_be_stale, under, steps[index].version == NO_VERSION
-        samples.append(Sample(tokens, trained, columns, *kind))
-    return samples
+        last = steps[line[-1]]
+        kind = objective, temperatures[index], may_be_stale, under, last.version == NO_VERSION
+        samples[line[-1]] = Sample(tokens[: last.length], trained, columns, *kind)
+    return [samples[end] for end in sorted(samples)]  # a critic must come to the role's last reply last
+
+
+def step_rewards(episode: Episode, role: str) -> dict[int, float]:
+    """The rewards of one role's steps, by their index. They add up to that role's reward.
+
+    A program's reward, or a group's, comes after the last step has been logged. It falls on the role's last step.
+    """
+    rewards = {index: step.reward for index, step in enumerate(episode.steps) if step.role_name == role}
+    if rewards:
+        whole, logged = episode.ending.reward_of(role), sum(rewards.values())
+        if not math.isclose(whole, logged, abs_tol=_ROUNDING if any(rewards.values()) else 0.0):
+            rewards[max(rewards)] += whole - logged
+    return rewards
 
 
 def set_column(samples: list[Sample], name: str, values: Tensor) -> None:

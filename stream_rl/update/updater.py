@@ -25,6 +25,7 @@ from stream_rl.model.precision import compute_in_bfloat16
 from stream_rl.stream.examples import Example
 from stream_rl.stream.ledger_events import Updated
 from stream_rl.update.constraints import Masks
+from stream_rl.update.credit import with_signal
 from stream_rl.update.fit import fit_means, fit_sums
 from stream_rl.update.hyperparameters import Hyperparameters
 from stream_rl.update.objective import OF_THE_SAMPLER, is_regularised, row_loss
@@ -33,8 +34,8 @@ from stream_rl.update.parallel import Parallel, whole
 from stream_rl.update.policy import Policy
 from stream_rl.update.ranks import Call, Ranks
 from stream_rl.update.rules import rule_for
-from stream_rl.update.rules.base import GradedExample, Rule, graded_examples, samples_in
-from stream_rl.update.samples import Sample, column, set_column
+from stream_rl.update.rules.base import GradedGroup, Rule, graded_groups, samples_in
+from stream_rl.update.samples import Sample, set_column
 from stream_rl.update.state import State
 from stream_rl.update.teacher import load_teacher
 
@@ -109,12 +110,13 @@ class Updater:
     def update(self, examples: Sequence[Example], hyper: Hyperparameters, number: int) -> UpdateResult:
         self._ranks.announce(Call("update", (examples, hyper, number)))
         algorithm, train, rule = hyper.algorithm, hyper.train, rule_for(hyper.algorithm)
-        graded = graded_examples(examples, Masks(self.grammars))
-        self._warm_up(graded)
-        has_signal = self._credit(examples, graded, rule)
-        useful = list(itertools.compress(graded, has_signal))
+        masks = Masks(self.grammars)
+        graded = [graded_groups(example, masks) for example in examples]
+        self._warm_up([group for groups in graded for group in groups])
+        credited = with_signal(graded, rule, self._score)
+        useful = list(filter(None, credited))
         count = min(train.minibatches, len(useful))
-        minibatches = [samples_in(*useful[index::count]) for index in range(count)]
+        minibatches = [samples_in(*itertools.chain(*useful[index::count])) for index in range(count)]
         # A sample without advantage counts in the mean, but adds nothing to it and is not computed.
         all_count = rule.trains_every_sample or is_regularised(algorithm)
         computed = [
@@ -143,13 +145,13 @@ class Updater:
                 norms.append(norm)
             self.optimizer.zero_grad(set_to_none=not self._policy.keeps_gradients)
 
-        trained_tokens = sum(len(sample.trained) for sample in samples_in(*useful))
+        trained_tokens = sum(len(sample.trained) for minibatch in minibatches for sample in minibatch)
         metrics = {"trained_tokens": trained_tokens, "refused_steps": count * train.epochs - len(norms)}
         figures = metrics | _means(self._ranks.gather([dict(sums)]), trained_tokens, train.epochs)
         if norms:
             figures |= {"grad_norm": float(np.mean(norms)), "lr": self.optimizer.param_groups[0]["lr"]}
         onednn = self._linears is not None and self._linears.uses_onednn
-        return UpdateResult(has_signal, bool(norms), figures, torch.get_num_threads(), onednn)
+        return UpdateResult(list(map(bool, credited)), bool(norms), figures, torch.get_num_threads(), onednn)
 
     @contextlib.contextmanager
     def computing_as(self, first: Updated) -> Iterator[None]:
@@ -162,7 +164,7 @@ class Updater:
         finally:
             torch.set_num_threads(usual)
 
-    def _warm_up(self, graded: list[GradedExample]) -> None:
+    def _warm_up(self, graded: list[GradedGroup]) -> None:
         """At a low temperature nearly every token is certain and has no gradient. So feedback on it is trained at 1.
 
         How far the model has moved since can be told only at the temperature that drew the tokens.
@@ -170,24 +172,13 @@ class Updater:
         cold = [sample for sample in samples_in(*graded) if sample.has_feedback and sample.temperature < _COLD_BELOW]
         if cold:
             self._evaluate(self._policy, "drawn", cold)
-        for episode in (episode for example in graded for episode in example):
+        for episode in (episode for group in graded for episode in group):
             episode.samples[:] = [replace(one, temperature=1.0) if one.was_cold else one for one in episode.samples]
 
-    def _credit(self, examples: Sequence[Example], graded: list[GradedExample], rule: Rule) -> list[bool]:
-        """Whether each example has signal. One that is imitated always does, and feedback overrides the rule."""
-
-        def score(name: str, samples: list[Sample]) -> None:
-            policy = self._teacher if name == "teacher" else self._policy
-            assert policy is not None
-            self._evaluate(policy, name, samples)
-
-        reinforced = [index for index, example in enumerate(examples) if example.objective == "reinforce"]
-        credited = dict(zip(reinforced, rule.credit([graded[index] for index in reinforced], score), strict=True))
-        for index in reinforced:
-            if given := [sample for sample in samples_in(graded[index]) if sample.has_feedback]:
-                set_column(given, "advantages", advantages := column(given, "given"))
-                credited[index] = bool(advantages.any()) or (rule.trains_every_sample and credited[index])
-        return [credited.get(index, True) and bool(samples_in(example)) for index, example in enumerate(graded)]
+    def _score(self, name: str, samples: list[Sample]) -> None:
+        policy = self._teacher if name == "teacher" else self._policy
+        assert policy is not None
+        self._evaluate(policy, name, samples)
 
     @functools.cached_property
     def _reference(self) -> Parallel:

@@ -54,9 +54,10 @@ def test_gae_across_a_tool_turn(keep):
     #   delta2 = 0.1 + 0.9 * 0.6 - 0.4 = 0.24       A2 = 0.24 + 0.45 * 0.21 = 0.3345
     #   delta1 = 0.9 * 0.4 - 0.5 = -0.14            A1 = -0.14 + 0.45 * 0.3345 = 0.010525
     samples = samples_of(tool_episode(keep))
+    graded = GradedEpisode(samples, tool_episode(keep), "", "reinforce", "task")
     set_column(samples, "start_values", torch.tensor([0.5, 0.4, 0.6, 0.8]))
     rule = rule_for(AlgorithmConfig("ppo", normalize_std=False, gamma=0.9, gae_lambda=0.5))
-    assert rule.credit([[GradedEpisode(samples, 1.1, "task")]], score=lambda model, samples: None) == [True]
+    assert rule.credit([[graded]], score=lambda model, samples: None) == [True]
     assert column(samples, "advantages").tolist() == pytest.approx([0.010525, 0.3345, 0.21, 0.2], abs=1e-6)
     assert column(samples, "returns").tolist() == pytest.approx([0.510525, 0.7345, 0.81, 1.0], abs=1e-6)
 

@@ -39,13 +39,25 @@ def random_batch(seed, groups=3, episodes=4, longest=40):
     return [[episode(prompt) for _ in range(episodes)] for prompt in [system + tokens(9) for _ in range(groups)]]
 
 
-def examples_of(batch, temperature=1.0, role="", **kind):
+def batch_with_roles(seed, **size):
+    """Each step has one of two roles, so an episode may have either or both, in one history or in several."""
+    rng = random.Random(seed)
+
+    def cast(episode):
+        steps = [msgspec.structs.replace(step, role=rng.choice(["solver", "checker"])) for step in episode.steps]
+        rewards = {step.role: rng.choice([0.0, 0.5, 1.0]) for step in steps}
+        return Episode(steps, Ending(EndReason.DONE, statistics.mean(rewards.values()), rewards=rewards))
+
+    return [[cast(episode) for episode in group] for group in random_batch(seed, **size)]
+
+
+def examples_of(batch, temperature=1.0, **kind):
     """Each group of episodes as the example of a task, unless `kind` says otherwise."""
 
     def example(group):
         sampling = Sampling(temperature)
         episodes = [
-            LoggedEpisode(one.steps, one.ending, StepsPointer(Try(0, number, 0)), sampling, role)
+            LoggedEpisode(one.steps, one.ending, StepsPointer(Try(0, number, 0)), sampling)
             for number, one in enumerate(group)
         ]
         own = {"id": "task", "source": "tasks", "objective": "reinforce", "baseline": uuid.uuid4().hex}

@@ -88,16 +88,6 @@ def served(groups):
     return examples_of(groups, source="traffic", baseline="traffic", may_be_stale=True)
 
 
-def test_each_role_has_a_baseline_of_its_own():
-    first, second = with_rewards(random_batch(4)[0], [0, 1, 0, 1]), with_rewards(random_batch(5)[0], [50, 0, 0, 90])
-    as_two_tasks, as_two_roles = Experiment(tiny_model()), Experiment(tiny_model())
-    as_two_tasks.update([first, second])
-    (example,), (other,) = examples_of([first], role="solver"), examples_of([second], role="checker")
-    example.episodes += other.episodes
-    as_two_roles.update([example])
-    torch.testing.assert_close(as_two_roles.gradients[0], as_two_tasks.gradients[0])
-
-
 async def test_each_episode_is_trained_at_its_own_temperature():
     batch = [one for t in (0.6, 1.4) for one in examples_of(await sampled_batch(tiny_model(), t), t)]
     assert Experiment(tiny_model(), minibatches=2).update(batch).metrics["logprob_gap"] < 1e-4

@@ -1,13 +1,15 @@
 """What an advantage rule is given, and what it must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from stream_rl.config.learning import AlgorithmConfig
-from stream_rl.stream.examples import Example, LoggedEpisode
+from stream_rl.episodes import Episode, Objective
+from stream_rl.stream.examples import Example
 from stream_rl.update.constraints import Masks
 from stream_rl.update.samples import Sample, samples_of
 
@@ -18,26 +20,38 @@ Columns = Callable[[str], Tensor]
 
 
 class GradedEpisode(NamedTuple):
+    """One role's part in an episode. Without roles, that is all of it."""
+
     samples: list[Sample]
-    reward: float
-    baseline: Hashable
-    """The episodes that have the same one are compared with each other."""
+    whole: Episode
+    role: str
+    objective: Objective
+    baseline: str
+    """The episodes that have the same one and the same role are compared with each other."""
+
+    @property
+    def reward(self) -> float:
+        return self.whole.ending.reward_of(self.role) if self.whole.steps else self.whole.ending.reward
 
 
-GradedExample = list[GradedEpisode]
+GradedGroup = list[GradedEpisode]
+"""One role's part in an example. It lacks the episodes in which that role made no reply, and is never empty."""
 
 
-def graded_examples(examples: Sequence[Example], masks: Masks) -> list[GradedExample]:
-    def graded(episode: LoggedEpisode, example: Example) -> GradedEpisode:
+def graded_groups(example: Example, masks: Masks) -> list[GradedGroup]:
+    """One for each role."""
+    groups = defaultdict[str, GradedGroup](list)
+    for episode in example.episodes:
         given = episode, example.objective, episode.temperatures, episode.advantages
-        samples = samples_of(*given, may_be_stale=example.may_be_stale, choices=masks.of(episode, example.objective))
-        return GradedEpisode(samples, episode.ending.reward, (example.baseline, episode.role))
+        choices = masks.of(episode, example.objective)
+        for role in dict.fromkeys(step.role_name for step in episode.steps) or [""]:
+            samples = samples_of(*given, role=role, may_be_stale=example.may_be_stale, choices=choices)
+            groups[role].append(GradedEpisode(samples, episode, role, example.objective, example.baseline))
+    return list(groups.values())
 
-    return [[graded(episode, example) for episode in example.episodes] for example in examples]
 
-
-def samples_in(*examples: GradedExample) -> list[Sample]:
-    return [sample for example in examples for episode in example for sample in episode.samples]
+def samples_in(*groups: GradedGroup) -> list[Sample]:
+    return [sample for group in groups for episode in group for sample in episode.samples]
 
 
 class Rule(ABC):
@@ -50,8 +64,8 @@ class Rule(ABC):
         self.algorithm = algorithm
 
     @abstractmethod
-    def credit(self, examples: list[GradedExample], score: Score) -> list[bool]:
-        """Give every sample the column `advantages`, and return for each example whether it has any signal."""
+    def credit(self, groups: list[GradedGroup], score: Score) -> list[bool]:
+        """Give every sample the column `advantages`, and return for each group whether it has any signal."""
 
     def advantages(self, given: Columns) -> Tensor:
         """What the loss uses. By now a row has its `start_logprobs`, which may have needed no pass of their own."""

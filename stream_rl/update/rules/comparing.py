@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -11,23 +10,23 @@ from stream_rl.algorithms.advantages import grpo_advantages, rloo_advantages
 from stream_rl.config.learning import AlgorithmConfig
 from stream_rl.config.references import resolve
 from stream_rl.runtime.errors import InputError, describe
-from stream_rl.update.rules.base import GradedEpisode, GradedExample, Rule, Score
+from stream_rl.update.rules.base import GradedEpisode, GradedGroup, Rule, Score
 
 
 class ComparingRule(Rule):
-    """The episodes of one baseline are compared with each other, and have signal if any of them differs."""
+    """The episodes of one baseline and role are compared with each other, and have signal if any of them differs."""
 
     @abstractmethod
     def compare(self, rewards: Tensor) -> Tensor:
         """One advantage for each episode."""
 
-    def credit(self, examples: list[GradedExample], score: Score) -> list[bool]:
-        by_baseline = defaultdict[Hashable, list[GradedEpisode]](list)
-        for episode in (episode for example in examples for episode in example):
+    def credit(self, groups: list[GradedGroup], score: Score) -> list[bool]:
+        peers = defaultdict[tuple[str, str], list[GradedEpisode]](list)
+        for episode in (episode for group in groups for episode in group):
             if not any(sample.has_feedback for sample in episode.samples):
-                by_baseline[episode.baseline].append(episode)
-        has_signal = {baseline: self._credit_together(episodes) for baseline, episodes in by_baseline.items()}
-        return [any(has_signal.get(episode.baseline) for episode in example) for example in examples]
+                peers[episode.baseline, episode.role].append(episode)
+        has_signal = {key: self._credit_together(episodes) for key, episodes in peers.items()}
+        return [has_signal.get((group[0].baseline, group[0].role), False) for group in groups]
 
     def _credit_together(self, episodes: list[GradedEpisode]) -> bool:
         advantages = self.compare(torch.tensor([episode.reward for episode in episodes], dtype=torch.float64)).float()

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from stream_rl.config.learning import AlgorithmConfig
-from stream_rl.update.rules.base import Columns, GradedExample, Rule, Score, samples_in
+from stream_rl.update.rules.base import Columns, GradedGroup, Rule, Score, samples_in
 
 
 class Distillation(Rule):
@@ -16,10 +16,10 @@ class Distillation(Rule):
         self._from_rewards = from_rewards
         self.has_critic = from_rewards.has_critic
 
-    def credit(self, examples: list[GradedExample], score: Score) -> list[bool]:
-        self._from_rewards.credit(examples, score)
-        score("teacher", samples_in(*examples))
-        return [bool(samples_in(example)) for example in examples]
+    def credit(self, groups: list[GradedGroup], score: Score) -> list[bool]:
+        self._from_rewards.credit(groups, score)
+        score("teacher", samples_in(*groups))
+        return [bool(samples_in(group)) for group in groups]
 
     def advantages(self, given: Columns) -> Tensor:
         lead = given("teacher_logprobs") - given("start_logprobs")

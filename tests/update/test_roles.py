@@ -23,8 +23,7 @@ def alone(episode, role):
 
 
 def as_tasks(batch, roles=("solver", "checker")):
-    parts = ([alone(episode, role) for episode in group] for group in batch for role in roles)
-    return [[episode for episode in part if episode.steps] for part in parts]
+    return [[alone(one, role) for one in group if role in one.ending.rewards] for group in batch for role in roles]
 
 
 def gradient(batch, algorithm, max_tokens=4096):

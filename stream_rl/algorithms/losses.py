@@ -27,13 +27,13 @@ class LossInput(NamedTuple):
 
 
 class LossOutput(NamedTuple):
-    """Per token; the updater takes the means, in one place."""
+    """Per token, or per group from a loss that sees one. The updater takes the means, in one place."""
 
     loss: Tensor
     statistics: Mapping[str, Tensor] = MappingProxyType({})
 
 
-Loss = Callable[[LossInput, AlgorithmConfig], LossOutput | Tensor]
+Loss = Callable[[LossInput, AlgorithmConfig], LossOutput]
 
 
 def ppo_loss(tokens: LossInput, config: AlgorithmConfig) -> LossOutput:

@@ -6,21 +6,25 @@ import torch
 from torch import Tensor
 
 from stream_rl.algorithms.feedback import feedback_weights
-from stream_rl.algorithms.losses import LOSSES, Loss, LossInput, LossOutput, has_drifted, reference_kl, value_loss
+from stream_rl.algorithms.losses import LOSSES, LossInput, LossOutput, has_drifted, reference_kl, value_loss
 from stream_rl.config.learning import AlgorithmConfig
-from stream_rl.config.references import resolve
-from stream_rl.runtime.errors import InputError, describe
+from stream_rl.runtime.errors import InputError
 from stream_rl.update.packing import Row
 from stream_rl.update.policy import PolicyOutput
 from stream_rl.update.rules.base import Rule
-from stream_rl.update.samples import column
+from stream_rl.update.samples import Sample, column
+from stream_rl.update.users_code import UsersFunction
 
 OF_THE_SAMPLER = ("importance_weight", "importance_weight_squared", "truncated_share", "logprob_gap", "drifted_share")
 """The statistics that compare with the sampler. A reply that came from elsewhere has no part in them."""
 
 
-def policy_loss(algorithm: AlgorithmConfig) -> Loss:
-    return LOSSES.get(algorithm.loss) or resolve(algorithm.loss)
+def own_loss(algorithm: AlgorithmConfig) -> UsersFunction | None:
+    """One that wants more than the short form's arguments is called by group_loss.py, and not for each row."""
+    if algorithm.loss in LOSSES:
+        return None
+    offered = "token_ids", "steps", "episodes", "rewards", "reference_logprobs"
+    return UsersFunction("loss", algorithm.loss, ["tokens", "config"], offered)
 
 
 def is_regularised(algorithm: AlgorithmConfig) -> bool:
@@ -38,45 +42,56 @@ def _imitation_loss(output: PolicyOutput) -> LossOutput:
     return LossOutput(unused - output.logprobs, {"entropy": output.entropy})
 
 
-def _reinforcement_loss(output: PolicyOutput, row: Row, rule: Rule) -> LossOutput:
+def loss_input(samples: list[Sample], logprobs: Tensor, rule: Rule) -> tuple[LossInput, dict[str, Tensor]]:
+    """For samples that could share a row. With it come the statistics that compare with the sampler."""
+
     def given(name: str) -> Tensor:
-        return column(row.samples, name).to(output.logprobs.device)
+        return column(samples, name).to(logprobs.device)
 
     algorithm = rule.algorithm
     start, sampler = given("start_logprobs"), given("sampler_logprobs")
-    if row.samples[0].was_cold:  # all that follows compares the two, so they must be at one temperature
+    if samples[0].was_cold:  # all that follows compares the two, so they must be at one temperature
         sampler = start - (given("drawn_logprobs") - sampler)
-    if is_foreign := row.samples[0].is_foreign:
+    if is_foreign := samples[0].is_foreign:
         sampler = start
     untruncated = (start - sampler).exp()
     weights = untruncated.clamp(max=algorithm.max_importance_weight)
-    sequences = torch.repeat_interleave(torch.tensor([len(sample.trained) for sample in row.samples])).to(start.device)
+    sequences = torch.repeat_interleave(torch.tensor([len(sample.trained) for sample in samples])).to(start.device)
     advantages, drift = rule.advantages(given), {}
-    if algorithm.max_drift is not None and any(may_be_stale := [sample.may_be_stale for sample in row.samples]):
+    if algorithm.max_drift is not None and any(may_be_stale := [sample.may_be_stale for sample in samples]):
         masked = has_drifted(start, sampler, advantages, sequences, algorithm.max_drift)
         masked &= torch.tensor(may_be_stale, device=start.device)[sequences]
         advantages, drift = advantages.masked_fill(masked, 0.0), {"drifted_share": masked}
     drawn = None if is_foreign else sampler
-    used = feedback_weights(start, drawn, advantages, given("starts")) if row.samples[0].has_feedback else weights
-    loss, own = _policy_term(LossInput(output.logprobs, start, sampler, used, advantages, sequences), algorithm)
-    statistics = {
-        **own,
-        **drift,
-        "entropy": output.entropy,
+    used = feedback_weights(start, drawn, advantages, given("starts")) if samples[0].has_feedback else weights
+    return LossInput(logprobs, start, sampler, used, advantages, sequences), drift | {
         "importance_weight": weights,
         "importance_weight_squared": weights.square(),
         "truncated_share": untruncated > weights,
         "logprob_gap": (start - sampler).abs(),
     }
-    if is_foreign:
-        statistics = {name: values for name, values in statistics.items() if name not in OF_THE_SAMPLER}
+
+
+def _reinforcement_loss(output: PolicyOutput, row: Row, rule: Rule) -> LossOutput:
+    def given(name: str) -> Tensor:
+        return column(row.samples, name).to(output.logprobs.device)
+
+    algorithm, first = rule.algorithm, row.samples[0]
+    tokens, of_the_sampler = loss_input(row.samples, output.logprobs, rule)
+    if "slopes" in first.columns:  # group_loss.py has counted its value, and only its gradient is left
+        loss, own = LossOutput(given("slopes") * (output.logprobs - output.logprobs.detach()))
+    elif function := own_loss(algorithm):
+        loss, own = output_of(function, tokens, algorithm, {})
+    else:
+        loss, own = LOSSES[algorithm.loss](tokens, algorithm)
+    statistics = {**own, "entropy": output.entropy, **({} if first.is_foreign else of_the_sampler)}
     if algorithm.teacher:
-        statistics["teacher_kl"] = start - given("teacher_logprobs")
+        statistics["teacher_kl"] = tokens.start_logprobs - given("teacher_logprobs")
     if algorithm.entropy_coef:
         loss = loss - algorithm.entropy_coef * output.entropy
     if algorithm.kl_coef:
         statistics["kl"] = reference_kl(output.logprobs, given("reference_logprobs"))
-        loss = loss + algorithm.kl_coef * weights * statistics["kl"]
+        loss = loss + algorithm.kl_coef * of_the_sampler["importance_weight"] * statistics["kl"]
     if output.values is not None:
         statistics["value"] = output.values
         statistics["value_loss"] = value_loss(
@@ -86,13 +101,23 @@ def _reinforcement_loss(output: PolicyOutput, row: Row, rule: Rule) -> LossOutpu
     return LossOutput(loss, statistics)
 
 
-def _policy_term(tokens: LossInput, algorithm: AlgorithmConfig) -> tuple[Tensor, Mapping[str, Tensor]]:
-    function = policy_loss(algorithm)
-    try:
-        result = function(tokens, algorithm)
-    except Exception as error:
-        raise InputError(f"algorithm.loss {algorithm.loss} raised {describe(error)}") from error
+def output_of(
+    function: UsersFunction, tokens: LossInput, algorithm: AlgorithmConfig, wanted: Mapping[str, Tensor]
+) -> LossOutput:
+    """Only a loss that sees a whole group may give one number for it. A row's share of a group is an accident."""
+    result = function(tokens, algorithm, **wanted)
     loss, statistics = result if isinstance(result, LossOutput) else LossOutput(result)
-    if not isinstance(loss, Tensor) or loss.shape != tokens.logprobs.shape or not loss.requires_grad:
-        raise InputError(f"algorithm.loss {algorithm.loss} must give one loss a token, computed from `logprobs`.")
-    return loss, statistics
+    shapes = [tokens.logprobs.shape, *([()] if wanted else [])]
+    if not isinstance(loss, Tensor) or loss.shape not in shapes:
+        gave = f"the shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise InputError(
+            f"{function.name} must give one loss a token, or one for the group if it names `episodes`. "
+            f"It gave {gave} for {len(tokens.logprobs)} tokens."
+        )
+    if not loss.requires_grad:
+        raise InputError(f"{function.name} gave a loss that is not computed from `tokens.logprobs`.")
+    if not isinstance(statistics, Mapping) or not all(isinstance(values, Tensor) for values in statistics.values()):
+        raise InputError(f"{function.name} must give its statistics as a dict of tensors.")
+    if odd := [name for name, values in statistics.items() if wanted and values.shape not in shapes]:
+        raise InputError(f"{function.name} must give '{odd[0]}' one number a token, or one for the group.")
+    return LossOutput(loss, statistics)

@@ -25,7 +25,7 @@ class Sample:
     columns: dict[str, Tensor] = field(default_factory=dict)
     """One number for each trained token. The log gives `sampler_logprobs`, `rewards` and `steps`, which is the index
     of the token's step. The update adds `advantages` and, as it needs them, `start_logprobs`, `start_values`,
-    `returns`, `reference_logprobs` and `teacher_logprobs`."""
+    `returns`, `reference_logprobs`, `teacher_logprobs` and `slopes`."""
     objective: Objective = "reinforce"
     temperature: float = 1.0
     """The one that its tokens were drawn with, or 1 if they were not drawn at random."""

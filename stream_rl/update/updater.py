@@ -26,9 +26,11 @@ from stream_rl.stream.examples import Example
 from stream_rl.stream.ledger_events import Updated
 from stream_rl.update.constraints import Masks
 from stream_rl.update.credit import with_signal
-from stream_rl.update.fit import fit_means, fit_sums
+from stream_rl.update.fit import fit_sums
+from stream_rl.update.group_loss import set_slopes
 from stream_rl.update.hyperparameters import Hyperparameters
-from stream_rl.update.objective import OF_THE_SAMPLER, is_regularised, row_loss
+from stream_rl.update.means import denominators_of, means_of
+from stream_rl.update.objective import is_regularised, own_loss, row_loss
 from stream_rl.update.packing import Row, pack_row, split_samples
 from stream_rl.update.parallel import Parallel, whole
 from stream_rl.update.policy import Policy
@@ -38,6 +40,7 @@ from stream_rl.update.rules.base import GradedGroup, Rule, graded_groups, sample
 from stream_rl.update.samples import Sample, set_column
 from stream_rl.update.state import State
 from stream_rl.update.teacher import load_teacher
+from stream_rl.update.users_code import UsersFunction
 
 # What a rank without a row computes, so that it still takes part in the exchanges.
 _FILLER = pack_row([Sample(np.zeros(2, np.uint32), np.ones(1, np.int64))])
@@ -58,10 +61,11 @@ class Updater:
     """Under several ranks, use rank 0's. The others `follow` it."""
 
     def __init__(self, load_model: Callable[[], Any], config: Config, ranks: Ranks) -> None:
-        """`load_model` gives the starting model. It is called again if a KL term needs a reference."""
+        """`load_model` gives the starting model. It is called again if the loss needs a reference."""
         ranks.announce(Call("__init__"))
         # A bad reference fails now, not later. And the digests are of the user's code as it is loaded.
         rule, _ = rule_for(config.algorithm), Hyperparameters(config.algorithm, config.train).for_ledger()
+        own_loss(config.algorithm)
         self._ranks = ranks
         self._settings = config.learner
         self._load_model = load_model
@@ -110,22 +114,22 @@ class Updater:
     def update(self, examples: Sequence[Example], hyper: Hyperparameters, number: int) -> UpdateResult:
         self._ranks.announce(Call("update", (examples, hyper, number)))
         algorithm, train, rule = hyper.algorithm, hyper.train, rule_for(hyper.algorithm)
-        masks = Masks(self.grammars)
+        own, masks = own_loss(algorithm), Masks(self.grammars)
         graded = [graded_groups(example, masks) for example in examples]
         self._warm_up([group for groups in graded for group in groups])
         credited = with_signal(graded, rule, self._score)
         useful = list(filter(None, credited))
         count = min(train.minibatches, len(useful))
-        minibatches = [samples_in(*itertools.chain(*useful[index::count])) for index in range(count)]
+        minibatches = [list(itertools.chain(*useful[index::count])) for index in range(count)]
         # A sample without advantage counts in the mean, but adds nothing to it and is not computed.
         all_count = rule.trains_every_sample or is_regularised(algorithm)
         computed = [
-            [s for s in m if all_count or s.objective == "imitate" or s.columns["advantages"].any()]
+            [s for s in samples_in(*m) if all_count or s.objective == "imitate" or s.columns["advantages"].any()]
             for m in minibatches
         ]
         # The first optimiser step still has the starting weights, so only later ones need a pass for them.
         self._evaluate(self._policy, "start", [s for m in computed[1:] for s in m])
-        if algorithm.kl_coef:
+        if algorithm.kl_coef or (own and "reference_logprobs" in own.wants):
             self._evaluate(self._reference, "reference", [s for m in computed for s in m])
         for group, lr in zip(
             self.optimizer.param_groups, (train.lr * hyper.lr_share(number), train.value_lr), strict=False
@@ -133,21 +137,25 @@ class Updater:
             group.update(lr=lr, weight_decay=train.weight_decay)
 
         steps = [
-            (self._my_rows(self._split(samples, self._policy)), _denominators(minibatch, hyper))
+            (self._my_rows(self._split(samples, self._policy)), minibatch)
             for samples, minibatch in zip(computed, minibatches, strict=True)
         ]
         sums, norms = Counter[str](), []
-        for rows, denominators in steps * train.epochs:
-            sums.update(self._accumulate(rows, denominators, rule))
+        for step, (rows, minibatch) in enumerate(steps * train.epochs):
+            of_groups = self._set_slopes(own, minibatch, rule, has_moved=step > 0) if own and own.wants else {}
+            of_rows = self._accumulate(rows, denominators_of(samples_in(*minibatch), hyper), rule)
+            sums.update(of_rows)
+            if self._ranks.index == 0:  # every rank has computed the same
+                sums.update({name: part for name, part in of_groups.items() if name == "loss" or name not in of_rows})
             norm = float(whole(torch.nn.utils.clip_grad_norm_(self._policy.policy.parameters(), train.max_grad_norm)))
             if np.isfinite(norm):
                 self.optimizer.step()
                 norms.append(norm)
             self.optimizer.zero_grad(set_to_none=not self._policy.keeps_gradients)
 
-        trained_tokens = sum(len(sample.trained) for minibatch in minibatches for sample in minibatch)
+        trained_tokens = sum(len(sample.trained) for minibatch in minibatches for sample in samples_in(*minibatch))
         metrics = {"trained_tokens": trained_tokens, "refused_steps": count * train.epochs - len(norms)}
-        figures = metrics | _means(self._ranks.gather([dict(sums)]), trained_tokens, train.epochs)
+        figures = metrics | means_of(self._ranks.gather([dict(sums)]), trained_tokens, train.epochs)
         if norms:
             figures |= {"grad_norm": float(np.mean(norms)), "lr": self.optimizer.param_groups[0]["lr"]}
         onednn = self._linears is not None and self._linears.uses_onednn
@@ -179,6 +187,15 @@ class Updater:
         policy = self._teacher if name == "teacher" else self._policy
         assert policy is not None
         self._evaluate(policy, name, samples)
+
+    def _set_slopes(
+        self, loss: UsersFunction, groups: list[GradedGroup], rule: Rule, *, has_moved: bool
+    ) -> Mapping[str, float]:
+        name, samples = "present" if has_moved else "start", samples_in(*groups)
+        for sample in samples:
+            sample.columns.pop("present_logprobs", None)
+        self._evaluate(self._policy, name, samples)
+        return set_slopes(loss, groups, rule, f"{name}_logprobs")
 
     @functools.cached_property
     def _reference(self) -> Parallel:
@@ -247,24 +264,3 @@ class Updater:
 def _kind_of(sample: Sample) -> tuple[bool, bool, bool, float, bool]:
     """A row's samples are alike in these. The order of rows decides how their gradients round."""
     return sample.objective == "imitate", sample.has_feedback, sample.was_cold, sample.temperature, sample.is_foreign
-
-
-def _denominators(samples: list[Sample], hyper: Hyperparameters) -> Mapping[Objective, int]:
-    """Each objective's loss is a mean over its own tokens, so that none dilutes another."""
-    tokens = Counter[Objective]()
-    for sample in samples:
-        tokens[sample.objective] += len(sample.trained)
-    return dict.fromkeys(tokens, tokens.total()) if hyper.one_denominator else tokens
-
-
-def _means(sums_by_rank: list[dict[str, float]], trained_tokens: int, epochs: int) -> dict[str, float]:
-    total = Counter[str]()
-    for sums in sums_by_rank:
-        total.update(sums)
-    tokens, computed = total.pop("tokens", 0), total.pop("computed_tokens", 0)
-    fit = fit_means(total, epochs)
-    counts = {"loss": trained_tokens * epochs} | dict.fromkeys(OF_THE_SAMPLER, tokens - total.pop("foreign", 0))
-    means = {name: value / counts.get(name, tokens) for name, value in total.items()}
-    if squared := means.pop("importance_weight_squared", 0):
-        means["effective_sample_size"] = means["importance_weight"] ** 2 / squared
-    return {"computed_tokens": computed, **{name: mean for name, mean in (means | fit).items() if np.isfinite(mean)}}

@@ -14,10 +14,12 @@ from stream_rl.update.checkpoints import Checkpoints
 from stream_rl.update.hyperparameters import Hyperparameters
 from stream_rl.update.ranks import Ranks
 from stream_rl.update.updater import Updater
+from tests.support import ROOT
 from tests.support.batches import examples_of, random_batch
 from tests.support.models import tiny_model
 
 PPO = {"algorithm": {"name": "ppo", "kl_coef": 0.1}, "train": {"minibatches": 2}}
+DPO = {"algorithm": {"loss": f"{ROOT}/examples/dpo.py:dpo"}, "train": {"minibatches": 2}}
 CASES = {
     f"{name} {'fsdp' if fsdp else 'ddp'}": values | {"learner": values.get("learner", {}) | {"fsdp": fsdp}}
     for fsdp in (False, True)
@@ -25,6 +27,7 @@ CASES = {
         "many rows": {"learner": {"max_tokens_per_row": 50}},
         "idle rank": {},
         "ppo": PPO | {"learner": {"max_tokens_per_row": 50, "activation_checkpointing": True}},
+        "dpo": DPO | {"learner": {"max_tokens_per_row": 50}},
         "lora": {"model": {"lora": {"rank": 2}}},
     }.items()
 }

@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 from stream_rl.config.learning import AlgorithmConfig
 from stream_rl.update.rules.base import Rule
-from stream_rl.update.rules.comparing import Grpo, OwnRule, Rloo
+from stream_rl.update.rules.comparing import Grpo, Rloo
 from stream_rl.update.rules.critic import Critic
 from stream_rl.update.rules.distillation import Distillation
+from stream_rl.update.rules.own import OwnRule
 
 _BY_NAME: dict[str, Callable[[AlgorithmConfig], Rule]] = {"grpo": Grpo, "rloo": Rloo, "ppo": Critic}
 

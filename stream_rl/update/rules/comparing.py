@@ -1,24 +1,23 @@
-"""The rules that compare an episode's reward with those of others: GRPO, RLOO and a user's own."""
+"""The rules that compare an episode's reward with those of others: GRPO and RLOO. own.py has a user's."""
 
 from abc import abstractmethod
 from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from stream_rl.algorithms.advantages import grpo_advantages, rloo_advantages
-from stream_rl.config.learning import AlgorithmConfig
-from stream_rl.config.references import resolve
-from stream_rl.runtime.errors import InputError, describe
 from stream_rl.update.rules.base import GradedEpisode, GradedGroup, Rule, Score
+from stream_rl.update.samples import set_column
 
 
 class ComparingRule(Rule):
     """The episodes of one baseline and role are compared with each other, and have signal if any of them differs."""
 
     @abstractmethod
-    def compare(self, rewards: Tensor) -> Tensor:
-        """One advantage for each episode."""
+    def compare(self, rewards: Tensor, episodes: list[GradedEpisode]) -> Iterable[Tensor]:
+        """For each episode one advantage, or one for each of its trained tokens."""
 
     def credit(self, groups: list[GradedGroup], score: Score) -> list[bool]:
         peers = defaultdict[tuple[str, str], list[GradedEpisode]](list)
@@ -29,36 +28,19 @@ class ComparingRule(Rule):
         return [has_signal.get((group[0].baseline, group[0].role), False) for group in groups]
 
     def _credit_together(self, episodes: list[GradedEpisode]) -> bool:
-        advantages = self.compare(torch.tensor([episode.reward for episode in episodes], dtype=torch.float64)).float()
-        for episode, advantage in zip(episodes, advantages, strict=True):
-            for sample in episode.samples:
-                sample.columns["advantages"] = advantage.expand(len(sample.trained))
-        return bool(advantages.any())
+        rewards = torch.tensor([episode.reward for episode in episodes], dtype=torch.float64)
+        advantages = [one.float() for one in self.compare(rewards, episodes)]
+        for episode, own in zip(episodes, advantages, strict=True):
+            if tokens := sum(len(sample.trained) for sample in episode.samples):
+                set_column(episode.samples, "advantages", own.expand(tokens))
+        return any(bool(one.any()) for one in advantages)
 
 
 class Grpo(ComparingRule):
-    def compare(self, rewards: Tensor) -> Tensor:
+    def compare(self, rewards: Tensor, episodes: list[GradedEpisode]) -> Tensor:
         return grpo_advantages(rewards, normalize_std=self.algorithm.normalize_std)
 
 
 class Rloo(ComparingRule):
-    def compare(self, rewards: Tensor) -> Tensor:
+    def compare(self, rewards: Tensor, episodes: list[GradedEpisode]) -> Tensor:
         return rloo_advantages(rewards)
-
-
-class OwnRule(ComparingRule):
-    """The function that `algorithm.advantage` names."""
-
-    def __init__(self, algorithm: AlgorithmConfig) -> None:
-        super().__init__(algorithm)
-        self._function = resolve(algorithm.advantage or "")
-
-    def compare(self, rewards: Tensor) -> Tensor:
-        name = f"algorithm.advantage {self.algorithm.advantage}"
-        try:
-            advantages = torch.as_tensor(self._function(rewards))
-        except Exception as error:
-            raise InputError(f"{name} raised {describe(error)}") from error
-        if advantages.shape != rewards.shape:
-            raise InputError(f"{name} must give one number an episode, not {tuple(advantages.shape)}.")
-        return advantages

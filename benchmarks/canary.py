@@ -20,7 +20,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import openai
-from feedback import SETTINGS, Json, opening_for, right_choices, rows_in, send_feedback, served
+from feedback import SETTINGS, Json, opening_for, rows_in, says, send_feedback, served
 from live import swaps_in
 
 from stream_rl import load_config
@@ -70,7 +70,7 @@ class Users:
         messages, began = [*self._opening, {"role": "user", "content": row["text"]}], time.time()
         reply = await client.chat.completions.create(model="stream-rl", messages=messages, max_tokens=3, temperature=0)
         self.times.append((began, time.time()))
-        self.results.append(is_right := right_choices(reply, row)[0])
+        self.results.append(is_right := says(reply, row["label"])[0])
         correction = {"correction": row["label"]} if not is_right and self._rng.random() < 0.3 else {}
         await send_feedback(client, {"target": reply.id, "reward": 1 if is_right else -1, **correction})
 

@@ -129,4 +129,4 @@ class Reporter:
             return self._chat.decode(np.frombuffer(packed, TOKEN).tolist())
 
         steps = [{"context": text(step.context), "reply": text(step.reply)} for step in episode.steps]
-        return {**msgspec.structs.asdict(episode.ending), "steps": steps}
+        return {**msgspec.to_builtins(episode.ending), "steps": steps}

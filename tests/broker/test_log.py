@@ -108,7 +108,7 @@ async def test_deleted_records_are_an_error_and_never_a_reset(log, topic):
 async def test_topics_are_created_once_and_checked(log, make_config):
     config = make_config()
     counts = await ensure_topics(log, config)
-    assert list(counts.values()) == [1, 4, 4, 1, 1, 1, 1, 1, 1]
+    assert list(counts.values()) == [1, 4, 4, 1, 1, 1, 1, 1, 1, 1]
     assert await ensure_topics(log, make_config("kafka.partitions=9")) == counts
 
     other = make_config(f"run.name={config.run.name}-other")

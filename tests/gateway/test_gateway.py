@@ -170,7 +170,7 @@ async def test_bad_requests_name_their_cause(served):
 
 def test_off_loopback_both_keys_are_needed_and_a_port_that_is_taken_is_refused(monkeypatch):
     monkeypatch.setenv("STREAM_RL_API_KEY", "one")
-    assert Keys.for_serving(ServeConfig(host="::1")) == ("one", "")
+    assert Keys.for_serving(ServeConfig(host="::1")) == ("one", "", "")
     for host in ("0.0.0.0", "", "a.host"):
         with pytest.raises(InputError, match="both STREAM_RL_API_KEY and STREAM_RL_REWARD_KEY"):
             Keys.for_serving(ServeConfig(host=host))

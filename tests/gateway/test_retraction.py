@@ -73,7 +73,7 @@ async def test_the_weights_are_those_of_a_run_that_never_got_the_feedback_bit_fo
             batches.append(good)
             await asyncio.sleep(0.5)
             await run.produce(
-                *(json.dumps(one).encode() for one in good + [one | {"source": "crm"} for one in bad * is_poisoned])
+                *(json.dumps(one).encode() for one in [one | {"source": "crm"} for one in bad * is_poisoned] + good)
             )
             await run.settled()
         answer = await answer_to(run, await retraction_of(run, "crm"))

@@ -57,7 +57,8 @@ async def test_each_piece_has_one_outcome(run):
     await run.send(2)
     await run.send(1, b"{")
     status = await status_of(run)
-    assert status.outcomes == {"used": 32, "waiting": 8, "no_signal": 3, "replaced": 5, "unmatched": 8, "expired": 7}
+    expected = {"used": 32, "waiting": 8, "no_signal": 3, "replaced": 5, "unmatched": 8, "expired": 7}
+    assert status.outcomes == expected | {"retracted": 0, "erased": 0}
     assert status.reasons == {"unmatched": 8, "replaced": 5, "trimmed": 4, "too_late": 3, "no_signal": 2, "failed": 1}
     assert list(feedback_lines(status)) == [
         ("feedback", "63: 32 used, 8 waiting, 3 no signal, 5 replaced, 8 unmatched, 7 expired")
@@ -97,7 +98,17 @@ REMEDIES = {
 }
 
 
-@pytest.mark.parametrize("reason", sorted(FEEDBACK_OUTCOMES.keys() - {"trained"}))
+TAKEN_BACK = ("retracted", "erased")
+
+
+@pytest.mark.parametrize("reason", TAKEN_BACK)
+async def test_what_was_taken_back_is_no_waste(run, reason):
+    await run.update(10)
+    await run.pass_over(30, reason)
+    assert await causes(run) == [] and (await status_of(run)).outcomes[reason] == 30
+
+
+@pytest.mark.parametrize("reason", sorted(FEEDBACK_OUTCOMES.keys() - {"trained", *TAKEN_BACK}))
 async def test_each_reason_has_a_remedy_once_most_feedback_teaches_nothing(run, reason):
     waste = run.update if reason in ("no_signal", "failed") else run.pass_over
     await run.update(10)

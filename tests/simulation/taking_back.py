@@ -37,7 +37,7 @@ class TakingBack(World):
         self.config = replace(config, serve=serve, kafka=replace(config.kafka, keep_updates=None))
         self.rates |= {"rollback": 0, "lost weights": 0, "damaged checkpoint": 0}
         self.with_retraining, self.cases = self.rng.random() < 0.5, set()
-        self.have_left = set()
+        self.have_left, self.checkpoints_when_mended = set(), {}
         self.whole = ArchivedLog(self.log)
 
     def archive(self, messages, writer=None):
@@ -51,6 +51,8 @@ class TakingBack(World):
                 step = type(event := codec and codec.decode(message.value)).__name__
                 if codec is LEDGER:
                     self.promotion.add(event)
+                if isinstance(event, RolledBack) and event.retrained:
+                    self.checkpoints_when_mended[event.request] = set(self.disk.checkpoints)
             is_a_step = step in ("Retracting", "RolledBack", "Erasing", "Erased", "ErasureDone", "a copy")
             if is_a_step and writer and f"killed after {step}" not in self.cases and self.rng.random() < 0.3:
                 self.cases.add(f"killed after {step}")
@@ -172,7 +174,8 @@ class TakingBack(World):
         void -= erased.feedback.keys()  # what was erased first no longer says what its source was
         for version in (final.served, final.latest):
             assert not learned_from[version.number] & void, "a version that learned from retracted feedback is in use"
-        assert not {n for n in self.disk.checkpoints if learned_from[n] & void}, "a tainted checkpoint is left"
+        checkpoints = {*self.disk.checkpoints, *self.checkpoints_when_mended.get("retract", ())}
+        assert not {n for n in checkpoints if learned_from[n] & void}, "a tainted checkpoint is left"
         self.struck.update(self.cases | {"went back" for one in events if isinstance(one, Retracting) and one.served})
 
     def check_weights(self, event, updates, void, erased, promises):

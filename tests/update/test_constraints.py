@@ -66,7 +66,7 @@ def group_of(steps):
 
 def rated(step, advantage, temperature=1.0):
     pointer = LivePointer([0], Sampling(temperature), 0.0, [0], [advantage])
-    return live_example("id", pointer, [Replied("id", "id", "chain", 0, step, 0.0)])
+    return live_example(pointer, [Replied("id", "id", "chain", 0, step, 0.0)])
 
 
 def logprobs_of_x_and_y(model, before='"'):
@@ -115,7 +115,7 @@ async def test_a_correction_is_imitated_under_the_mask_only_if_it_fits(experimen
     (step,) = await drawn([one_choice()])
     feedback = decode_feedback(msgspec.json.encode({"target": "id", "correction": correction}))
     pointer, reply = LivePointer([0], Sampling(), None, [0], is_corrected=True), Replied("id", "id", "c", 0, step, 0.0)
-    example, _ = corrected_example("id", pointer, [reply], feedback, lambda *given: correction_tokens(CHAT, *given))
+    example, _ = corrected_example(pointer, [reply], feedback, lambda *given: correction_tokens(CHAT, *given))
     screen_grammars([example], CHAT.grammars)
     figures = experiment().update([example]).metrics
     assert figures["trained_tokens"] == trained

@@ -44,7 +44,7 @@ class Void:
         if not self.touches(update):
             return update
         examples = _balanced([left for outcome in update.examples if (left := self._left_of(outcome))])
-        fullness = update.hyperparameters.get("fullness", 1.0) * len(examples) / len(update.examples)
+        fullness = update.hyperparameters.get("fullness", 1.0) * _size(examples) / max(1, _size(update.examples))
         if any(outcome.group for outcome in examples):  # a batch with tasks is always full
             fullness = 1.0
         return replace(update, examples=examples, hyperparameters=update.hyperparameters | {"fullness": fullness})
@@ -70,6 +70,15 @@ class Void:
 
 def _live_pointer(outcome: Outcome) -> LivePointer | None:
     return next((pointer for pointer in outcome.episodes if isinstance(pointer, LivePointer)), None)
+
+
+def _size(outcomes: list[Outcome]) -> int:
+    """As a batch counts towards being full: a preference is one, and balancing silence is nothing."""
+    size, seen = 0, set[int]()
+    for pointer in filter(None, map(_live_pointer, outcomes)):
+        size += (pointer.is_rated or pointer.reward is not None) and seen.isdisjoint(pointer.feedback or ())
+        seen.update(pointer.feedback or ())
+    return size
 
 
 def _balanced(outcomes: list[Outcome]) -> list[Outcome]:

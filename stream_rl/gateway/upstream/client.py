@@ -7,6 +7,7 @@ import contextlib
 import logging
 import math
 import re
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +31,7 @@ class UpstreamClient:
     def __init__(self, config: UpstreamConfig, key: str) -> None:
         self._config = config
         self._key = key
-        self._warn = Reminder(logger, "A forwarded call failed. %s")
+        self._reminders = defaultdict[str, Reminder](lambda: Reminder(logger, "A forwarded call failed. %s"))
         self._client: openai.AsyncOpenAI
 
     @contextlib.asynccontextmanager
@@ -116,6 +117,10 @@ class UpstreamClient:
     def _failure(self, status: int, message: str) -> ApiError:
         self._warn(message)
         return ApiError(status, message, code="upstream_error")
+
+    def _warn(self, message: str) -> None:
+        """Each has its own reminder, so that a rate limit does not hide a refused key."""
+        self._reminders[message](message)
 
     def _without_the_key(self, text: str) -> str:
         """Some providers quote only its two ends."""

@@ -158,7 +158,8 @@ class Chaos:
                 return {model.id for model in client.models.list() if re.fullmatch(r"v\d+", model.id)}
 
         (store := self.run.with_name("second-store")).symlink_to(self.run / "weights")
-        own = f"serve.port={(port := free_port())}", f"weights.store={store}", f"weights.cache={store}-cache"
+        url = store.as_uri()  # a path would be resolved once, and the link never used
+        own = f"serve.port={(port := free_port())}", f"weights.store={url}", f"weights.cache={store}-cache"
         with started("serve", self.run, *own, output=self.run.with_name("second-gateway.txt")):
             wait_for(lambda: held_by(client_for(port)))
             users.others.append(client_for(port))

@@ -58,7 +58,7 @@ def outcome(case, ranks, folder, resume_from=None):
         for number in (1, 2):
             update(updater, config, case, number)
             updater.score([1, 2, 3])  # it must leave no stale gathered weights behind
-        Checkpoints(folder / case, "run").save(updater.state.collect, 2, {})
+        Checkpoints(folder / case, "run").save(updater.state.collect, 2, {}, keep=())
     metrics = update(updater, config, case, 3).metrics
     return {
         "weights": {name: tensor.clone() for name, tensor in updater.state.snapshot().tensors.items()},

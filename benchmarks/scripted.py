@@ -120,7 +120,7 @@ class BareRunner:
     def opened(self) -> contextlib.nullcontext["BareRunner"]:
         return contextlib.nullcontext(self)
 
-    async def run(self, task: Any, dialogue: Any, on_step: OnStep, *, continuing: bool) -> tuple[Ending, None]:
+    async def run(self, task: Any, dialogue: Any, on_step: OnStep, **_: bool) -> tuple[Ending, None]:
         length, context = 0, pack(range(16), TOKEN)
         for _ in range(self._steps):
             step = TokenStep(length, context, *next(self._packed), self._sampler.version)

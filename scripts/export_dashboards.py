@@ -67,6 +67,11 @@ def learning() -> list[Any]:
         ),
         curves("Reward of each source", "The configured sources.", {"{{source}}": "stream_rl_source_reward"}),
         curves(
+            "Reward of each role",
+            "The roles that programs name.",
+            {"{{role}}": "stream_rl_role_reward", "{{role}}, held out": "stream_rl_role_validation_reward"},
+        ),
+        curves(
             "Held-out pass@1 of each source",
             "The configured sources.",
             {"{{source}}": "stream_rl_source_validation_pass_ratio"},

@@ -15,7 +15,15 @@ from stream_rl.config import Config, load_config
 from stream_rl.data import Dataset, DatasetRegistry
 from stream_rl.engine import AgentExecutionEngine, compute_pass_at_k, save_trajectories
 from stream_rl.environments import BaseEnv, GymEnvironment, MultiTurnEnvironment, SingleTurnEnvironment, ToolEnvironment
-from stream_rl.rewards import Judge, RewardOutput, code_reward_fn, math_reward_fn, number_reward_fn, search_reward_fn
+from stream_rl.rewards import (
+    GroupEpisode,
+    Judge,
+    RewardOutput,
+    code_reward_fn,
+    math_reward_fn,
+    number_reward_fn,
+    search_reward_fn,
+)
 from stream_rl.runtime.errors import TaskError
 from stream_rl.tools import (
     LocalRetrievalTool,
@@ -40,6 +48,7 @@ __all__ = [
     "Dataset",
     "DatasetRegistry",
     "Endpoint",
+    "GroupEpisode",
     "GymEnvironment",
     "Judge",
     "LocalRetrievalTool",

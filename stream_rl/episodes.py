@@ -21,6 +21,8 @@ UPSTREAM = NO_VERSION
 """In the place of a version's number: the model that `serve.upstream` names."""
 MAX_TRIES = 3
 """How often an episode that fails is tried, and how many workers may die on one group."""
+MAX_ROLES = 16
+"""How many an episode may have, and a row of metrics may show."""
 AS_ITS_PARENT = "="
 """In the place of a step's grammar, if that is the one of the step that it goes on from."""
 _ROUNDING = 1e-9
@@ -151,6 +153,12 @@ class Ending(msgspec.Struct, frozen=True):
     """The figures that the environment or the reward gave beside the reward."""
     rewards: dict[str, float] | msgspec.UnsetType = msgspec.UNSET
     """Each role's own, if they were rewarded apart. `reward` is then their mean."""
+    text: bytes | msgspec.UnsetType = msgspec.UNSET
+    """What `agent.group_reward_fn` will read, as JSON. An ending that has it does not have its last reward yet."""
+
+    @property
+    def awaits_its_group(self) -> bool:
+        return self.text is not msgspec.UNSET
 
     def reward_of(self, role: str) -> float:
         return self.reward if self.rewards is msgspec.UNSET else self.rewards[role]

@@ -19,6 +19,8 @@ class Step:
     reward: float = 0.0
     done: bool = False
     mc_return: float = 0.0
+    role: str = ""
+    """The part that the model played in this reply, if a program named one."""
 
 
 @dataclass
@@ -37,6 +39,8 @@ class Trajectory:
     """Left out, a reward of 1 or more counts as correct."""
     end_reason: str | None = None
     error: str = ""
+    rewards: dict[str, float] = field(default_factory=dict)
+    """Each role's own, if a program rewarded them apart. `reward` is then their mean."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

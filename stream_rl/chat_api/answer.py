@@ -27,6 +27,7 @@ class Answer:
 
     def __init__(self, call: Call, dialogue: TokenDialogue, prompt: Prompt, constraint: Constraint) -> None:
         self.receipt = Receipt(f"chatcmpl-{uuid.uuid4().hex}", int(time.time()), len(prompt.tokens))
+        self.role = call.role
         self._call = call
         self._dialogue = dialogue
         self._constraint = constraint

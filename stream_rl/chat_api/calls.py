@@ -116,6 +116,8 @@ class Call:
     """Whether an upstream can be sent its body as it is."""
     refusal: ApiError | None = None
     """Why the model cannot take it, if an upstream may."""
+    role: str = ""
+    """Only a worker sets this. It is the part that the model plays in the reply, if the program names one."""
 
     def __post_init__(self) -> None:
         names = [tool["function"]["name"] for tool in self.tools]

@@ -75,11 +75,12 @@ async def run_command(command: Sequence[str], task: dict[str, Any], endpoint: En
             raise CommandError(f"the command {how}" + f": {said}" * bool(said))
         line = "".join(output.lines()[-1:])
     try:
-        if (result := msgspec.json.decode(line, type=dict[str, Any])).keys() & {"answer", "reward"}:
+        if (result := msgspec.json.decode(line, type=dict[str, Any])).keys() & {"answer", "reward", "rewards"}:
             return result
     except (msgspec.DecodeError, RecursionError):
         pass  # the message below covers it
-    raise CommandError(f'the command\'s last line must be {{"answer": …}} or {{"reward": …}}, and is {line[:200]!r}')
+    forms = '{"answer": …}, {"reward": …} or {"rewards": {…}}'
+    raise CommandError(f"the command's last line must be {forms}, and is {line[:200]!r}")
 
 
 def _environment(endpoint: Endpoint) -> dict[str, str]:

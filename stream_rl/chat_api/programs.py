@@ -12,26 +12,29 @@ import dataclasses
 import os
 import secrets
 import sys
-from collections.abc import AsyncIterator, Iterator
-from numbers import Real
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Self
 
+import msgspec
 from aiohttp import web
 
 from stream_rl.agents import Endpoint, Step, Trajectory
+from stream_rl.agents.endpoint import WorkerEndpoint
 from stream_rl.chat_api.answer import Answer
 from stream_rl.chat_api.bodies import Bodies
 from stream_rl.chat_api.calls import MODEL, ApiError
 from stream_rl.chat_api.command import run_command
 from stream_rl.chat_api.conversation import Conversation
 from stream_rl.chat_api.program_calls import ProgramCalls
+from stream_rl.chat_api.results import read_result
 from stream_rl.chat_api.server import ChatRoutes, keys_in, listening
 from stream_rl.chat_api.user_loop import UserLoop
 from stream_rl.episodes import EndReason
 from stream_rl.rewards.base import RewardOutput, conversation, grade
+from stream_rl.rewards.groups import NEEDS_ITS_OWN
 from stream_rl.rollout.dialogue import Dialogue, TokenDialogue, Turn
 from stream_rl.rollout.endpoint_dialogue import EndpointDialogue
-from stream_rl.rollout.episode import CannotContinueError, OnStep, Runner
+from stream_rl.rollout.episode import CannotContinueError, OnStep, Played, Runner
 from stream_rl.rollout.guards import EpisodeFailedError, blame, finite_reward
 from stream_rl.rollout.program import Program
 from stream_rl.runtime.concurrency import Deadline, run_beside
@@ -43,24 +46,37 @@ _NO_TRACES = "OPENAI_AGENTS_DISABLE_TRACING"
 class _Host:
     """What the programs of one worker share: the API's server and their event loop."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, timeout: float | None) -> None:
+        self._timeout = timeout
         self.loop = UserLoop(program.setup)
         self.url = ""
         self._conversations: dict[str, ProgramCalls] = {}
 
     def conversation_of(self, request: web.Request) -> ProgramCalls:
-        for key in keys_in(request):
+        for key, role in map(WorkerEndpoint.split_key, keys_in(request)):
             if key in self._conversations:
-                return self._conversations[key]
+                return self._conversations[key].as_role(request.headers.get("X-Role", "").strip() or role)
         raise ApiError(401, "The API key is wrong, or its episode has ended.", code="invalid_api_key")
 
     @contextlib.contextmanager
     def endpoint_for(self, calls: ProgramCalls) -> Iterator[Endpoint]:
         self._conversations[key := f"sk-{secrets.token_hex(24)}"] = calls
         try:
-            yield Endpoint(self.url, key, MODEL)
+            yield WorkerEndpoint(self.url, key, MODEL)
         finally:
             del self._conversations[key]
+
+    @contextlib.asynccontextmanager
+    async def in_time(self, deadline: Deadline, culprit: str, how: str = "") -> AsyncIterator[Job]:
+        job = Job(self._timeout)
+        try:
+            async with deadline.running(for_queues=True):
+                with blame(culprit):
+                    yield job
+        except TimeoutError:
+            await self.loop.look_into_timeout(job)
+            message = f"{culprit} took more than {deadline.whole:g} s{how} (env_timeout)"
+            raise EpisodeFailedError(EndReason.ENV_TIMEOUT, message) from None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +86,7 @@ class ProgramRunner(Runner[Program]):
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[Self]:
         _turn_traces_off()
-        host = _Host(self.code)
+        host = _Host(self.code, self.env_timeout)
         try:
             await host.loop.start()
             async with listening(ChatRoutes(host.conversation_of, Bodies()).app, "127.0.0.1", 0) as port:
@@ -78,6 +94,11 @@ class ProgramRunner(Runner[Program]):
                 yield dataclasses.replace(self, _host=host)
         finally:
             await host.loop.close()
+
+    async def _call(self, culprit: str, function: Callable[..., Any], *args: Any) -> Any:
+        assert self._host is not None
+        async with self._host.in_time(Deadline(self.env_timeout), culprit) as job:
+            return await self._host.loop.call(job, function, *args)
 
     async def _play(
         self,
@@ -87,32 +108,47 @@ class ProgramRunner(Runner[Program]):
         cleanup: contextlib.AsyncExitStack,
         *,
         continuing: bool,
-    ) -> EndReason:
+        in_group: bool,
+    ) -> Played:
         if continuing:
             raise CannotContinueError("a program cannot be replayed")
         assert self._host is not None
-        play = _Play(self.code, self._host, self.env_timeout, trajectory, on_step)
+        play = _Play(self.code, self._host, self.env_timeout, trajectory, on_step, in_group=in_group)
         if isinstance(dialogue, EndpointDialogue):
-            reason, result = EndReason.DONE, await play.elsewhere(Endpoint(*dialogue.endpoint.address))
+            reason, returned = EndReason.DONE, await play.elsewhere(Endpoint(*dialogue.endpoint.address))
         else:
             assert isinstance(dialogue, TokenDialogue)
-            reason, result = await play.through_the_api(dialogue, self.max_steps)
-        graded, last = await play.grade(result), trajectory.steps[-1]
-        last.action, last.done, last.info = result, True, graded.as_info()
+            reason, returned = await play.through_the_api(dialogue, self.max_steps)
+        last, said = trajectory.steps[-1], dict[str, list[dict[str, Any]]]()
+        for step in trajectory.steps:
+            said.pop(step.role, None)  # so that the last reply's role comes last
+            said[step.role] = step.chat_completions
+        with blame("the program"):
+            result = read_result(returned, said if isinstance(dialogue, TokenDialogue) else None)
+        graded = result.graded or await play.grade(result.answer)
+        last.action, last.done, last.info = returned, True, graded.as_info()
         trajectory.reward = last.reward = finite_reward(graded.reward)
-        trajectory.is_correct = graded.is_correct
-        return reason
+        trajectory.is_correct, trajectory.rewards = graded.is_correct, dict(result.rewards)
+        return Played(reason, last.model_response if result.answer is None else result.answer, said)
 
 
 class _Play:
     def __init__(
-        self, program: Program, host: _Host, timeout: float | None, trajectory: Trajectory, on_step: OnStep | None
+        self,
+        program: Program,
+        host: _Host,
+        timeout: float | None,
+        trajectory: Trajectory,
+        on_step: OnStep | None,
+        *,
+        in_group: bool,
     ) -> None:
         self._program = program
         self._host = host
         self._timeout = timeout
         self._trajectory = trajectory
         self._on_step = on_step
+        self._in_group = in_group
         self._deadline = Deadline(timeout)
         self._last_was_cut = False
 
@@ -139,7 +175,7 @@ class _Play:
             return talk.limit or EndReason.DONE, result
         if failure.ending.outage or not (talk.limit or self._last_was_cut):
             raise failure
-        return talk.limit or EndReason.LENGTH_LIMIT, "" if self._program.reward_fn else 0.0
+        return talk.limit or EndReason.LENGTH_LIMIT, "" if self._program.reward_fn or self._in_group else 0.0
 
     async def elsewhere(self, endpoint: Endpoint) -> Any:
         """An evaluation of another server hands the program that server's address, and sees none of its calls."""
@@ -147,53 +183,29 @@ class _Play:
         self._deadline = Deadline(self._timeout and 10 * self._timeout)
         return await self._run(endpoint)
 
-    async def grade(self, result: Any) -> RewardOutput:
-        with blame("the program"):
-            match result:
-                case RewardOutput():
-                    return result
-                case Real():
-                    return RewardOutput(float(result))
-                case {"reward": reward} if reward is not None:
-                    figures = result.get("metrics") or result.get("metadata")
-                    return RewardOutput(
-                        float(reward), figures if isinstance(figures, dict) else {}, result.get("is_correct")
-                    )
-                case {"answer": answer}:
-                    answer = "" if answer is None else str(answer) if isinstance(answer, Real) else answer
-                case str(answer):
-                    pass
-                case _:
-                    message = f"the program returned {type(result).__name__}, and must return its answer or its reward"
-                    raise EpisodeFailedError(EndReason.ENV_ERROR, message)
-        if self._program.reward_fn is None:
-            raise EpisodeFailedError(EndReason.ENV_ERROR, "the program gave an answer, and agent.reward_fn is not set")
-        self._deadline, said = Deadline(self._timeout), self._trajectory.steps[-1].chat_completions
+    async def grade(self, answer: Any) -> RewardOutput:
+        program = self._program
+        if program.reward_fn is None:
+            if self._in_group:
+                return RewardOutput(0.0)
+            problem = "the program gave an answer, and agent.reward_fn is not set"
+            if program.group_reward_fn is None:
+                raise EpisodeFailedError(EndReason.ENV_ERROR, problem)
+            raise EpisodeFailedError(EndReason.BAD_TASK, f"{problem}, but {NEEDS_ITS_OWN}")
+        said = self._trajectory.steps[-1].chat_completions
         with conversation(said) if said else contextlib.nullcontext():
-            async with self._in_time("the reward", "") as job:
+            async with self._host.in_time(Deadline(self._timeout), "the reward") as job:
                 graded: RewardOutput = await self._host.loop.call(
-                    job, grade, self._program.reward_fn, self._trajectory.task, answer
+                    job, grade, program.reward_fn, self._trajectory.task, answer
                 )
         return graded
 
     async def _run(self, endpoint: Endpoint) -> Any:
         program, loop, task = self._program, self._host.loop, copy.deepcopy(self._trajectory.task)
-        async with self._in_time("the program", " without a call of the model") as job:
+        async with self._host.in_time(self._deadline, "the program", " without a call of the model") as job:
             if program.run is None:
                 return await run_command(program.command, task, endpoint)
             return await loop.call(job, program.run, task, endpoint, **program.args | loop.shared)
-
-    @contextlib.asynccontextmanager
-    async def _in_time(self, culprit: str, how: str) -> AsyncIterator[Job]:
-        job = Job(self._timeout)
-        try:
-            async with self._deadline.running(for_queues=True):
-                with blame(culprit):
-                    yield job
-        except TimeoutError:
-            await self._host.loop.look_into_timeout(job)
-            message = f"{culprit} took more than {self._deadline.whole:g} s{how} (env_timeout)"
-            raise EpisodeFailedError(EndReason.ENV_TIMEOUT, message) from None
 
     @contextlib.contextmanager
     def _while_sampling(self) -> Iterator[None]:
@@ -204,10 +216,11 @@ class _Play:
     async def _on_turn(self, answer: Answer, choice: int, turn: Turn) -> None:
         assert turn.message is not None and turn.tokens is not None
         said = [dict(message) for message in (*answer.prompt.messages, turn.message)]
-        self._trajectory.steps.append(Step(said, turn.message.get("reasoning_content", ""), model_response=turn.text))
+        thought = turn.message.get("reasoning_content", "")
+        self._trajectory.steps.append(Step(said, thought, model_response=turn.text, role=answer.role))
         self._last_was_cut = turn.capped
         if self._on_step is not None:
-            await self._on_step(turn.tokens)
+            await self._on_step(msgspec.structs.replace(turn.tokens, role=answer.role or msgspec.UNSET))
 
 
 def _turn_traces_off() -> None:

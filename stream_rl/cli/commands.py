@@ -112,14 +112,14 @@ def evaluate(
         names_a_model = any(override.startswith("model.name=") for override in overrides or ())
         if os.path.isdir(config_path) and not names_a_model and config.rollout.engine != "openai":
             checkpoint = checkpoint or RunFolder(config).model
-        figures, sources, saved = run(evaluating.evaluate(config, checkpoint, output))
+        figures, sources, roles, saved = run(evaluating.evaluate(config, checkpoint, output))
         model = str(checkpoint or config.model.name)
         if json:
-            print_json(
-                {"model": model, **figures, **({"sources": sources} if sources else {}), "trajectories": str(saved)}
-            )
+            parts = {"sources": sources, "roles": {role: {"reward": reward} for role, reward in roles.items()}}
+            print_json({"model": model, **figures, **{k: v for k, v in parts.items() if v}, "trajectories": str(saved)})
         else:
             each = "".join(f"\n\n{name}\n{as_table(own)}" for name, own in sources.items())
+            each += "".join(f"\nreward of {role}: {reward:.4g}" for role, reward in roles.items())
             print(f"{printable(model)}\n{as_table(figures)}{each}\nThe trajectories are in {saved}")
 
 

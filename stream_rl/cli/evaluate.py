@@ -16,7 +16,7 @@ from stream_rl.config.schema import LoraConfig
 from stream_rl.config.sources import source_named_by
 from stream_rl.data.sources import load_run_data
 from stream_rl.engine.evaluation import LocalSession, Session, endpoint_session, play_all
-from stream_rl.engine.results import pass_at_k, save_trajectories
+from stream_rl.engine.results import pass_at_k, role_rewards, save_trajectories
 from stream_rl.episodes import Sampling
 from stream_rl.runtime.errors import InputError, StreamRLError
 from stream_rl.weights.cache import own_folder
@@ -28,8 +28,8 @@ logger = logging.getLogger(__name__)
 
 async def evaluate(
     config: Config, checkpoint: Path | None, output: Path | None
-) -> tuple[Figures, dict[str, Figures], Path]:
-    """The figures, those of each source, and where the trajectories were saved."""
+) -> tuple[Figures, dict[str, Figures], Figures, Path]:
+    """The figures, those of each source, each role's reward, and where the trajectories were saved."""
     tasks = [msgspec.json.decode(task) for task in load_run_data(config, train=False).val]
     if not tasks:
         raise InputError("There is nothing to evaluate on. Set data.val or data.holdout.")
@@ -56,7 +56,8 @@ async def evaluate(
     if all(trajectory.error for trajectory in trajectories):
         raise StreamRLError(f"Every episode failed, so there is no score. They are in {output}.")
     own = {name: [one for one in trajectories if source_named_by(one.task) == name] for name in config.sources}
-    return pass_at_k(trajectories), {name: pass_at_k(own[name]) for name in own if own[name]}, output
+    sources = {name: pass_at_k(own[name]) for name in own if own[name]}
+    return pass_at_k(trajectories), sources, role_rewards(trajectories), output
 
 
 def _session(config: Config, checkpoint: Path | None, stack: contextlib.AsyncExitStack) -> Session:

@@ -55,20 +55,22 @@ def digest_of(reference: str) -> str:
 
 
 def resolve_args(args: Mapping[str, Any]) -> dict[str, Any]:
-    """Constructor arguments, with the references under `reward_fn` and `tool_map` loaded.
-
-    A `reward_fn` that is written `{class: reference, args: {...}}` is built by calling that class or factory.
-    """
+    """Constructor arguments, with the references under `reward_fn` and `tool_map` loaded."""
     resolved = dict(args)
-    if isinstance(args.get("reward_fn"), str):
-        resolved["reward_fn"] = resolve(args["reward_fn"])
-    elif isinstance(args.get("reward_fn"), Mapping):
-        resolved["reward_fn"] = _build_reward(args["reward_fn"])
+    if "reward_fn" in args:
+        resolved["reward_fn"] = resolve_reward(args["reward_fn"])
     if isinstance(args.get("tool_map"), Mapping):
         resolved["tool_map"] = {
             name: resolve(tool) if isinstance(tool, str) else tool for name, tool in args["tool_map"].items()
         }
     return resolved
+
+
+def resolve_reward(written: Any, key: str = "reward_fn") -> Any:
+    """One that is written `{class: reference, args: {...}}` is built by calling that class or factory."""
+    if isinstance(written, str):
+        return resolve(written)
+    return _build_reward(written, key) if isinstance(written, Mapping) else written
 
 
 def anchor_references(values: dict[str, Any], config_folder: Path) -> None:
@@ -126,16 +128,16 @@ def _anchor_server(server: Any, config_folder: Path) -> Any:
     return server
 
 
-def _build_reward(written: Mapping[str, Any]) -> Any:
+def _build_reward(written: Mapping[str, Any], key: str) -> Any:
     form = 'Write it as {class: "stream_rl:Judge", args: {rubric: ..., model: ...}}.'
-    if unknown := [key for key in written if key not in ("class", "args")]:
-        raise InputError(f"reward_fn has no key '{unknown[0]}'. {form}")
+    if unknown := [name for name in written if name not in ("class", "args")]:
+        raise InputError(f"{key} has no key '{unknown[0]}'. {form}")
     reference, args = written.get("class"), written.get("args") or {}
     factory = resolve(reference) if isinstance(reference, str) else reference
     if not callable(factory):
-        raise InputError(f"reward_fn.class must name a class or a function that makes the reward. {form}")
+        raise InputError(f"{key}.class must name a class or a function that makes the reward. {form}")
     if not isinstance(args, Mapping):
-        raise InputError(f"reward_fn.args must map the names of arguments to their values. {form}")
+        raise InputError(f"{key}.args must map the names of arguments to their values. {form}")
     name = getattr(factory, "__name__", reference)
     try:
         signature = inspect.signature(factory)
@@ -144,14 +146,14 @@ def _build_reward(written: Mapping[str, Any]) -> Any:
             signature.bind(**args)
         except TypeError as error:
             takes = ", ".join(signature.parameters) or "nothing"
-            raise InputError(f"reward_fn.args do not fit {name}: {error}. It takes: {takes}.") from None
+            raise InputError(f"{key}.args do not fit {name}: {error}. It takes: {takes}.") from None
         reward_fn = factory(**args)
     except StreamRLError:
         raise
     except Exception as error:
-        raise InputError(f"Cannot build reward_fn with {name}: {describe(error)}") from error
+        raise InputError(f"Cannot build {key} with {name}: {describe(error)}") from error
     if not callable(reward_fn):
-        raise InputError(f"reward_fn.class must make a reward function, and {name} gave {type(reward_fn).__name__}.")
+        raise InputError(f"{key}.class must make a reward function, and {name} gave {type(reward_fn).__name__}.")
     return reward_fn
 
 

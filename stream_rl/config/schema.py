@@ -65,6 +65,9 @@ class AgentConfig(Section, frozen=True):
     """In place of a class, a command that reads a task from standard input, as in `[node, agent.js]`."""
     reward_fn: str | dict[str, Any] | None = None
     """What grades the answer of `agent.run` or `agent.command`. A program that gives its own reward needs none."""
+    group_reward_fn: str | dict[str, Any] | None = None
+    """A function of a task and its episodes that [rewards them after seeing them all](roles.md#a-reward-for-a-group),
+    for a class or a program. Held-out tasks keep the episodes' own rewards."""
 
     @property
     def is_program(self) -> bool:

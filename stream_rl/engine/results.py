@@ -43,6 +43,15 @@ def pass_at_k(trajectories: Iterable[Trajectory]) -> dict[str, float]:
     return figures
 
 
+def role_rewards(trajectories: Iterable[Trajectory]) -> dict[str, float]:
+    """Each role's mean reward, over the graded episodes in which it replied."""
+    given = defaultdict[str, list[float]](list)
+    for one in trajectories:
+        for role in () if one.error else {*one.rewards, *(step.role for step in one.steps)} - {""}:
+            given[role].append(one.rewards.get(role, one.reward))
+    return {role: sum(rewards) / len(rewards) for role, rewards in sorted(given.items())}
+
+
 def as_table(figures: Mapping[str, float]) -> str:
     return "\n".join(f"{name:<10}{value:>8{'.1%' if '@' in name else ''}}" for name, value in figures.items())
 

@@ -14,7 +14,17 @@ from stream_rl.broker.log import Log, read_all
 from stream_rl.config.serving import ServeConfig
 from stream_rl.inspection.live_audit import FeedbackAudit, LiveAudit, LiveAuditor
 from stream_rl.runtime.errors import InputError, StreamRLError
-from stream_rl.stream.events import DEAD_LETTERS, READY, STEPS, EpisodeEnded, Position, StepTaken, Try, read_events
+from stream_rl.stream.events import (
+    DEAD_LETTERS,
+    READY,
+    STEPS,
+    EpisodeEnded,
+    GroupRewarded,
+    Position,
+    StepTaken,
+    Try,
+    read_events,
+)
 from stream_rl.stream.examples import Outcome, StepsPointer
 from stream_rl.stream.inbox import RECENT_IDS, Inbox
 from stream_rl.stream.ledger_events import LEDGER, RolledBack, RunOpened, RunSnapshot, RunState, Updated
@@ -233,10 +243,15 @@ class _Auditor:
         report.max_staleness, too_old = self._before.totals.max_staleness, 0
         ended_at: dict[tuple[str, int], int] = {}
         again: set[tuple[str, int]] = set()
+        awaiting, rewarded = set[tuple[str, Try]](), dict[str, list[Try]]()
         steps = read_events(self._log, self._topics.steps, STEPS, self._tasks.steps_from or None, skip_deleted=True)
         async for record, event in steps:
             if isinstance(event, EpisodeEnded) and event.final:
                 ended_at.setdefault((event.group, event.of.episode), record.offset)
+                if event.ending.awaits_its_group and (event.group, event.of) in trained_in:
+                    awaiting.add((event.group, event.of))
+            elif isinstance(event, GroupRewarded):
+                rewarded.setdefault(event.group, [of for of, _ in event.endings])
             elif isinstance(event, StepTaken):
                 if ended_at.get(episode := (event.group, event.of.episode), event.of.attempt) < event.of.attempt:
                     again.add(episode)
@@ -246,5 +261,7 @@ class _Auditor:
         report.sampled_again = len(again)
         if again:
             report.breaches.append(f"{len(again)} finished episodes were sampled again")
+        if unrewarded := sum(of not in rewarded.get(group, ()) for group, of in awaiting):
+            report.breaches.append(f"{unrewarded} episodes were trained without their group's reward")
         if too_old:
             report.breaches.append(f"{too_old} trained steps are older than rollout.max_staleness or a rollback allows")

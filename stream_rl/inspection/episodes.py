@@ -47,6 +47,8 @@ class Conversation(msgspec.Struct, frozen=True):
     """With the next two, the same as a demonstration, in which only what the policy wrote has a weight."""
     tools: list[dict[str, Any]] = []
     exact_tokens: ExactTokens | None = None
+    rewards: dict[str, float] | msgspec.UnsetType = msgspec.UNSET
+    """Each role's own, if they were rewarded apart."""
 
 
 class LiveConversation(Conversation, frozen=True, kw_only=True):
@@ -143,6 +145,7 @@ class FoundEpisode(NamedTuple):
             end_reason=ending.reason,
             error=ending.error if steps or example.group else example.problem,
             turns=turns,
+            rewards=ending.rewards,
             **(reader.demonstration(steps, self._to_imitate()) if as_demonstration else {}),
         )
         if example.group:
@@ -291,8 +294,7 @@ class EpisodeReader:
             if (assembled := self._open.get(event.group)) is not None:
                 before = len(assembled.episodes)
                 assembled.add(event)
-                if len(assembled.episodes) > before:
-                    episode = next(reversed(assembled.episodes.values()))
+                for episode in list(assembled.episodes.values())[before:]:
                     ended.append(FoundEpisode(assembled.example(), episode, record.time))
                 if assembled.complete:
                     del self._open[event.group]

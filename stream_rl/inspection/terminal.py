@@ -70,7 +70,7 @@ def conversation_text(episode: Conversation) -> Text:
     for turn in episode.turns:
         if turn.rewrites_history:
             text.append("  (the history was rewritten here)\n", "dim")
-        label = "correction" if turn.correction else turn.role + "*" * turn.sampled
+        label = "correction" if turn.correction else turn.speaker + "*" * turn.sampled
         _add(text, label, turn.content, "cyan" if turn.sampled else "")
     for record in episode.feedback if isinstance(episode, LiveConversation) else ():
         _add_feedback(text, record)
@@ -86,7 +86,7 @@ def exchange_text(episode: Conversation) -> Text:
         content = turn.content
         if len(content) > 2 * _PREVIEW:
             content = f"{content[:_PREVIEW]} … {content[-_PREVIEW:]}"
-        _add(text, turn.role, content, "cyan" if turn.sampled else "")
+        _add(text, turn.speaker, content, "cyan" if turn.sampled else "")
     if episode.error:
         _add(text, "error", episode.error, "red")
     text.rstrip()
@@ -114,6 +114,8 @@ def _task_heading(episode: Conversation) -> Text:
         f"  {episode.end_reason.value}\n",
     )
     _add(text, "task", _preview(json.dumps(episode.task, ensure_ascii=False)), "dim")
+    if episode.rewards:
+        _add(text, "rewards", "  ".join(f"{one_line(role)} {own:.4g}" for role, own in episode.rewards.items()), "")
     return text
 
 
@@ -144,7 +146,7 @@ def _add_feedback(text: Text, record: dict[str, Any]) -> None:
 def _add(text: Text, label: str, content: str, style: str) -> None:
     """Every line of the content stays right of the margin, so it cannot pass for a turn or a heading."""
     for line in printable(content).split("\n"):
-        text.append(f"  {label:<{_MARGIN}}", "dim").append(f"{line}\n", style)
+        text.append(f"  {one_line(label):<{_MARGIN - 1}} ", "dim").append(f"{line}\n", style)
         label = ""
 
 

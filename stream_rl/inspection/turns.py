@@ -48,6 +48,12 @@ class Turn(msgspec.Struct, frozen=True, omit_defaults=True):
     """Whether the agent or its template dropped earlier tokens before it, or went back to an earlier branch."""
     correction: bool = False
     """Whether feedback gave it, in the place of the policy's reply."""
+    as_role: str = ""
+    """The part that the policy played in it, if the program named one."""
+
+    @property
+    def speaker(self) -> str:
+        return self.as_role or self.role
 
 
 class TurnReader:
@@ -94,7 +100,8 @@ class TurnReader:
             start = 0 if rewritten else step.keep
             new = [turn for end, turn in self._split(seen[start:]) if start + end > step.keep]
             stopped = bool(reply) and reply[-1] in self._control
-            new.append(Turn("assistant", self._decode(reply[:-1] if stopped else reply), sampled=True))
+            said = self._decode(reply[:-1] if stopped else reply)
+            new.append(Turn("assistant", said, sampled=True, as_role=step.role_name))
             new[0] = replace(new[0], rewrites_history=rewritten)
             turns += new
         return turns

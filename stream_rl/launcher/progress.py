@@ -126,6 +126,7 @@ class ProgressView:
         update, updates = row["update"], self._config.train.updates
         if row["kind"] == "val":
             each = "".join(f", {name} {own['pass_at_1']:.1%}" for name, own in row.get("sources", {}).items())
+            each += _roles(row)
             return f"validation at update {update}: pass@1 {row['pass_at_1']:.1%} on {row['tasks']} tasks{each}"
         if row["kind"] == "verdict":
             return verdict_in_words(row)
@@ -150,11 +151,16 @@ class ProgressView:
         failure = "  (all examples failed)" if live else "  (all tasks failed)"
         note = "" if row["trained"] else "  (no signal)" if row["no_signal"] else failure
         batch = live or f"staleness {row['staleness']}"
-        return f"update {place}  {figure}  {batch}  {row['tokens_per_second']:5.0f} tokens/s{left}{note}"
+        return f"update {place}  {figure}{_roles(row)}  {batch}  {row['tokens_per_second']:5.0f} tokens/s{left}{note}"
 
 
 def _name_of(verdict: dict[str, Any]) -> tuple[int, str, str]:
     return verdict["update"], verdict.get("by", "gate"), verdict.get("request", "")
+
+
+def _roles(row: dict[str, Any]) -> str:
+    rewards = ", ".join(f"{one_line(role)} {own['reward']:.3f}" for role, own in row.get("roles", {}).items())
+    return rewards and f" ({'reward of ' * (row['kind'] == 'val')}{rewards})"
 
 
 def _live_figures(live: dict[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from stream_rl.batching.batcher import Batch
 from stream_rl.config.sources import source_of
-from stream_rl.episodes import NO_VERSION
+from stream_rl.episodes import MAX_ROLES, NO_VERSION
 from stream_rl.learner.metrics import LEARNER_IDLE
 from stream_rl.runtime.escaping import one_line
 from stream_rl.stream.examples import NOUNS, Example, LoggedEpisode, Outcome
@@ -55,6 +55,7 @@ def batch_metrics(batch: Batch, outcomes: Sequence[Outcome], number: int, source
         **({"demonstrations": demonstrations} if demonstrations else {}),
         **({"live": _live_metrics(live, batch.traffic, number)} if batch.traffic else {}),
         **_own_metrics(examples),
+        **_by_role(examples),
         **by_source(examples, sources, lambda members: {"tasks": len(members), **_rewards_of(members)}),
     }
 
@@ -76,6 +77,7 @@ def validation_metrics(examples: Sequence[Example]) -> dict[str, Any]:
         "failed_episodes": sum(example.size - len(example.episodes) for example in examples),
         "end_reasons": _end_reasons(examples),
         **_own_metrics(examples),
+        **_by_role(examples),
     }
 
 
@@ -142,6 +144,22 @@ def _own_metrics(examples: Sequence[Example]) -> dict[str, Any]:
     names = Counter(name for figures in given for name in figures).most_common(_MOST_METRICS)
     means = {name: sum(figures.get(name, 0.0) for figures in given) / count for name, count in sorted(names)}
     return {"metrics": means} if means else {}
+
+
+def _by_role(examples: Sequence[Example]) -> dict[str, Any]:
+    """A row's `roles`. Programs may make up any number of names, so it has only those in the most episodes."""
+    rewards, tokens = defaultdict[str, list[float]](list), Counter[str]()
+    for episode in _episodes_of(examples):
+        for role in {step.role_name for step in episode.steps} - {""}:
+            rewards[role].append(episode.ending.reward_of(role))
+        for step in episode.steps:
+            tokens[step.role_name] += step.sampled
+    shown = sorted(rewards, key=lambda role: (-len(rewards[role]), role))[:MAX_ROLES]
+    roles = {
+        role: {"episodes": len(rewards[role]), "reward": _mean(rewards[role]), "sampled_tokens": tokens[role]}
+        for role in sorted(shown)
+    }
+    return {"roles": roles} if roles else {}
 
 
 def _end_reasons(examples: Sequence[Example]) -> dict[str, int]:

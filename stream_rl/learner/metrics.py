@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from stream_rl.episodes import EndReason
+from stream_rl.episodes import MAX_ROLES, EndReason
 from stream_rl.stream.canary import FEWEST_VOTES
 from stream_rl.stream.ledger import Ledger
 from stream_rl.telemetry.stopwatch import Stopwatch
@@ -31,6 +31,7 @@ class LearnerMetrics:
     def __init__(self) -> None:
         self.problem = "it has not opened the run yet"
         self._from_log: list[Metric] = []
+        self._role_labels: set[str] = set()
 
     def update(self, ledger: Ledger, queues: Iterable[Metric]) -> None:
         self._from_log = [*self._learning(ledger), *self._promotion(ledger), *self._counts(ledger), *queues]
@@ -46,6 +47,7 @@ class LearnerMetrics:
         for figure in _GAUGES.keys() & ledger.figures:
             yield GaugeMetricFamily(*_GAUGES[figure], ledger.figures[figure])
         yield from self._sources(ledger)
+        yield from self._roles(ledger)
         if ledger.served is not None:
             yield GaugeMetricFamily("stream_rl_promoted_version", "The version for gateways.", ledger.served.number)
         if ledger.last_validation is not None:
@@ -84,6 +86,21 @@ class LearnerMetrics:
             for source, value in newest.items():
                 if value is not None:
                     family.add_metric([source], value)
+            yield family
+
+    def _roles(self, ledger: Ledger) -> Iterator[Metric]:
+        """Programs name the roles, and must not be able to make ever more time series. So only the first get one."""
+        validated = [ledger.last_validation.metrics] if ledger.last_validation else []
+        for name, meaning, rows in (
+            ("stream_rl_role_reward", "Each role's mean reward in its last batch.", ledger.recent),
+            ("stream_rl_role_validation_reward", "Each role's mean reward in the newest validation.", validated),
+        ):
+            newest = {role: figures["reward"] for row in rows for role, figures in row.get("roles", {}).items()}
+            family = GaugeMetricFamily(name, meaning, labels=["role"])
+            for role, value in newest.items():
+                if role in self._role_labels or len(self._role_labels) < 2 * MAX_ROLES:
+                    self._role_labels.add(role)
+                    family.add_metric([role], value)
             yield family
 
     def _counts(self, ledger: Ledger) -> Iterator[Metric]:

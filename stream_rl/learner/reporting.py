@@ -128,5 +128,8 @@ class Reporter:
         def text(packed: bytes) -> str:
             return self._chat.decode(np.frombuffer(packed, TOKEN).tolist())
 
-        steps = [{"context": text(step.context), "reply": text(step.reply)} for step in episode.steps]
-        return {**msgspec.structs.asdict(episode.ending), "steps": steps}
+        steps = [
+            {"context": text(step.context), "reply": text(step.reply), **({"role": step.role} if step.role else {})}
+            for step in episode.steps
+        ]
+        return {**msgspec.to_builtins(episode.ending), "steps": steps}

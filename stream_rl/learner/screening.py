@@ -41,7 +41,11 @@ def _fault_in(episode: Episode, vocabulary: int) -> str:
         return f"the token id {tokens.max()}, and the model has {vocabulary:,} tokens"
     if not np.isfinite(np.frombuffer(b"".join(step.logprobs for step in episode.steps), LOGPROB)).all():
         return "a log-probability that is not finite"
-    rewards = [episode.ending.reward, *(step.reward for step in episode.steps)]
+    if (by_role := episode.ending.rewards) is not msgspec.UNSET and any(
+        step.role_name not in by_role for step in episode.steps
+    ):
+        return "a reply whose role has no reward"
+    rewards = [episode.ending.reward, *(by_role or {}).values(), *(step.reward for step in episode.steps)]
     if not all(math.isfinite(reward) and abs(reward) < _LARGEST_REWARD for reward in rewards):
         return "a reward that is not finite, or is too large to compute with"
     return ""

@@ -24,7 +24,7 @@ from stream_rl.monitor.tallies import TALLIES, GroupTally, Totals
 from stream_rl.runtime.concurrency import run_all
 from stream_rl.runtime.errors import InputError, StreamRLError, describe
 from stream_rl.stream.connection import through_outages
-from stream_rl.stream.events import STEPS, EpisodeEnded, read_events
+from stream_rl.stream.events import STEPS, read_events
 from stream_rl.stream.ledger import Ledger, LedgerFollower
 from stream_rl.stream.stats import STATS, Stats, key_of
 from stream_rl.stream.topics import Topics, ensure_topics, segment_settings
@@ -134,9 +134,10 @@ class Monitor:
         for _, event in STEPS.decode_all(self._topics.steps, [record]):
             stored = self._table.get(key := event.group.encode())
             tally = TALLIES.decode(stored) if stored else GroupTally.starting_with(event, record.partition)
+            counted = len(tally.ended)
             if tally.add(event) or not stored:
-                if isinstance(event, EpisodeEnded) and event.final:
-                    self._totals.count(tally, event.of.episode)
+                for episode in list(tally.ended)[counted:]:
+                    self._totals.count(tally, episode)
                     self._changed = True
                 # Plain assignment gives no receipt, and Faust may commit an offset before the change is written.
                 self._table.data[key] = value = TALLIES.encode(tally)

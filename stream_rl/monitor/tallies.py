@@ -10,7 +10,19 @@ from typing import NamedTuple
 
 import msgspec
 
-from stream_rl.stream.events import AttemptStarted, Codec, EpisodeEnded, Event, StepsEvent, StepTaken, TaskLabel
+from stream_rl.episodes import Ending
+from stream_rl.stream.events import (
+    AttemptStarted,
+    Codec,
+    EpisodeEnded,
+    Event,
+    GroupFailed,
+    GroupRewarded,
+    StepsEvent,
+    StepTaken,
+    TaskLabel,
+    Try,
+)
 from stream_rl.stream.stats import UNKNOWN_SOURCE, TaskStats, WindowStats
 
 _LISTED_TASKS = 100
@@ -43,6 +55,10 @@ class GroupTally(Event, frozen=True):
     ended: dict[int, TryTally | None] = msgspec.field(default_factory=dict)
     """None for an episode that was not graded."""
     partition: int = 0
+    awaiting: dict[int, tuple[Try, TryTally]] = msgspec.field(default_factory=dict)
+    """The episodes that have ended, and lack their group's reward."""
+    is_closed: bool = False
+    """Whether the group has failed or has got its group reward, so that no later one counts."""
 
     @classmethod
     def starting_with(cls, event: StepsEvent, partition: int = 0) -> "GroupTally":
@@ -54,7 +70,9 @@ class GroupTally(Event, frozen=True):
 
     def add(self, event: StepsEvent) -> bool:
         """Whether the event told anything new."""
-        if not isinstance(event, StepTaken | EpisodeEnded) or event.of.episode in self.ended:
+        if isinstance(event, GroupFailed | GroupRewarded):
+            return self._close(event)
+        if not isinstance(event, StepTaken | EpisodeEnded) or event.of.episode in {*self.ended, *self.awaiting}:
             return False
         episode, name = event.of.episode, f"{event.of.attempt}/{event.of.retry}"
         tally = self.running.get(episode, {}).get(name)
@@ -67,12 +85,26 @@ class GroupTally(Event, frozen=True):
             return True
         if event.final:
             self.running.pop(episode, None)
-            self.ended[episode] = None
-            is_graded = event.ending.reason.graded and not self.task.is_imitated
-            if tally is not None and tally.sums.steps == event.steps and is_graded:
-                tally.sums.add(Sums(episodes=1, correct=event.ending.correct, reward=event.ending.reward))
-                self.ended[episode] = tally
+            if tally is None or tally.sums.steps != event.steps or (event.ending.awaits_its_group and self.is_closed):
+                self.ended[episode] = None
+            elif event.ending.awaits_its_group:
+                self.awaiting[episode] = event.of, tally
+            else:
+                self._end(episode, tally, event.ending)
         return event.final
+
+    def _close(self, event: GroupFailed | GroupRewarded) -> bool:
+        if self.is_closed:
+            return False
+        msgspec.structs.force_setattr(self, "is_closed", True)
+        for episode, (of, tally) in self.awaiting.items():
+            self._end(episode, tally, event.ending_of(of))
+        self.awaiting.clear()
+        return True
+
+    def _end(self, episode: int, tally: TryTally, ending: Ending) -> None:
+        tally.sums.add(Sums(episodes=1, correct=ending.correct, reward=ending.reward))
+        self.ended[episode] = tally if ending.reason.graded and not self.task.is_imitated else None
 
 
 TALLIES: Codec[GroupTally] = Codec(GroupTally, msgspec.json)

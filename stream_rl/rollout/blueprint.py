@@ -9,11 +9,12 @@ from typing import Any
 
 from stream_rl.agents import BaseAgent, ToolAgent
 from stream_rl.config import Config
-from stream_rl.config.references import resolve, resolve_args
+from stream_rl.config.references import resolve, resolve_args, resolve_reward
 from stream_rl.environments import BaseEnv, GymEnvironment, SingleTurnEnvironment, ToolEnvironment
 from stream_rl.environments.gym_environment import GYM_OPTIONS
 from stream_rl.rewards.base import RewardFunction, arguments_for
 from stream_rl.rewards.code import code_reward_fn
+from stream_rl.rewards.groups import NEEDS_ITS_OWN, GroupRewardFunction, check_group_reward
 from stream_rl.rollout.setup import SetUp, check_setup, shared_by
 from stream_rl.runtime.errors import InputError, StreamRLError, describe
 from stream_rl.sandbox.runner import require_sandbox
@@ -30,6 +31,7 @@ class Blueprint:
     agent_args: dict[str, Any] = field(default_factory=dict)
     env_args: dict[str, Any] = field(default_factory=dict)
     setup: SetUp | None = None
+    group_reward_fn: GroupRewardFunction | None = None
 
     @classmethod
     def from_config(cls, config: Config) -> "Blueprint":
@@ -37,7 +39,8 @@ class Blueprint:
         if agent.reward_fn:
             raise InputError("agent.reward_fn grades a program. An agent class is graded by env.args.reward_fn.")
         arguments = resolve_args(agent.args), resolve_args(env.args)
-        return cls(resolve(agent.cls), resolve(env.cls), *arguments, resolve(setup) if setup else None)
+        for_groups = resolve_reward(agent.group_reward_fn, "group_reward_fn")
+        return cls(resolve(agent.cls), resolve(env.cls), *arguments, resolve(setup) if setup else None, for_groups)
 
     def graded_by_default_with(self, make: Callable[[], RewardFunction]) -> "Blueprint":
         return self if self.env_args.get("reward_fn") else replace(self, env_args=self.env_args | {"reward_fn": make()})
@@ -64,6 +67,7 @@ class Blueprint:
             if self.env_class is built_in and (unknown := sorted(self.env_args.keys() - options)):
                 raise InputError(f"{env} has no env.args.{unknown[0]}. It takes: {', '.join(options)}.")
         check_setup(self.setup)
+        check_group_reward(self.group_reward_fn)
         if self.env_class is GymEnvironment and not self.env_args.get("task_kwargs"):
             self.new_env({}).close()
         if has_servers := self._takes_mcp and self.env_args.get("mcp") is not None:
@@ -83,8 +87,12 @@ class Blueprint:
         except Exception as error:
             raise InputError(f"Cannot build {agent} or the tools from their arguments: {describe(error)}") from error
 
-    def require_reward(self) -> None:
-        if self._grades_as_built_in and self.env_args.get("reward_fn") is None and self.setup is None:
+    def require_reward(self, *, has_held_out_tasks: bool = False) -> None:
+        if not self._grades_as_built_in or self.env_args.get("reward_fn") is not None or self.setup is not None:
+            return
+        if self.group_reward_fn is not None and has_held_out_tasks:
+            raise InputError(f"env.args.reward_fn is not set, and {NEEDS_ITS_OWN}. Set it, or hold out no tasks.")
+        if self.group_reward_fn is None:
             raise InputError(
                 f"This run has no reward: {self.env_class.__name__} gives every episode 0 without env.args.reward_fn. "
                 "Name one, such as stream_rl:math_reward_fn or my_file.py:my_reward."
@@ -113,7 +121,7 @@ class Blueprint:
                 env_args["tool_map"] = {**(env_args.get("tool_map") or {}), **tools}
                 if issubclass(self.agent_class, ToolAgent) and _takes(self.agent_class, "tool_map"):
                     agent_args["tool_map"] = {**(agent_args.get("tool_map") or {}), **tools}
-            yield Blueprint(self.agent_class, self.env_class, agent_args, env_args)
+            yield replace(self, agent_args=agent_args, env_args=env_args, setup=None)
 
     @property
     def _takes_mcp(self) -> bool:

@@ -6,23 +6,24 @@ frame.
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Real
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import msgspec
-import numpy as np
 
 from stream_rl.agents import Action, BaseAgent, Step, Trajectory
 from stream_rl.episodes import Ending, EndReason, ScaleCheck, TokenStep, is_correct
 from stream_rl.inference.base import SamplerError
 from stream_rl.rewards.base import conversation
+from stream_rl.rollout import group_reward
 from stream_rl.rollout.blueprint import Blueprint
+from stream_rl.rollout.chat_format import Message
 from stream_rl.rollout.dialogue import Dialogue, Turn
-from stream_rl.rollout.guards import EpisodeFailedError, GuardedEnvironment, blame
+from stream_rl.rollout.guards import EpisodeFailedError, Guard, GuardedEnvironment, blame, figures_in
 from stream_rl.rollout.program import Program
 from stream_rl.runtime.errors import TaskError, describe
 from stream_rl.tools.formats.base import ToolParser
@@ -31,11 +32,19 @@ from stream_rl.tools.formats.reasoning import known_splits
 
 OnStep = Callable[[TokenStep], Awaitable[None]]
 Code = TypeVar("Code", Blueprint, Program)
-_MOST_METRICS, _LONGEST_NAME, _LARGEST = 64, 100, 1e300
 
 
 class CannotContinueError(Exception):
     """An interrupted episode cannot be brought back to where it was."""
+
+
+class Played(NamedTuple):
+    """How an episode's play ended, and what a group reward is to read of it."""
+
+    reason: EndReason
+    answer: Any
+    conversations: Mapping[str, Sequence[Message]]
+    """That of each role's last reply, in the order of those replies."""
 
 
 @dataclass(frozen=True)
@@ -54,17 +63,31 @@ class Runner(ABC, Generic[Code]):
         """A runner that has what all its episodes share, for as long as the block lasts."""
 
     async def run(
-        self, task: dict[str, Any], dialogue: Dialogue, on_step: OnStep | None = None, *, continuing: bool = False
+        self,
+        task: dict[str, Any],
+        dialogue: Dialogue,
+        on_step: OnStep | None = None,
+        *,
+        continuing: bool = False,
+        is_trained: bool = False,
     ) -> tuple[Ending, Trajectory]:
-        """Play one episode. Whatever the user's code or the sampler raises becomes its ending."""
-        trajectory = Trajectory(task)
+        """Play one episode. Whatever the user's code or the sampler raises becomes its ending.
+
+        Only one that `is_trained` awaits a group reward. That may be relative, and so cannot score a version.
+        """
+        trajectory, in_group = Trajectory(task), is_trained and self.code.group_reward_fn is not None
         try:
             async with contextlib.AsyncExitStack() as cleanup, asyncio.timeout(self.episode_timeout):
                 with known_splits(dialogue.splits):
-                    reason = await self._play(dialogue, trajectory, on_step, cleanup, continuing=continuing)
+                    played = await self._play(
+                        dialogue, trajectory, on_step, cleanup, continuing=continuing, in_group=in_group
+                    )
+                    text = group_reward.text_of(played.answer, played.conversations) if in_group else msgspec.UNSET
             self._check_scale(trajectory.reward, trajectory.is_correct)
             correct = is_correct(trajectory.reward, trajectory.is_correct)
-            ending = Ending(reason, trajectory.reward, correct, metrics=_metrics_in(trajectory.steps))
+            metrics = figures_in(step.info.get(key) for step in trajectory.steps for key in ("metadata", "metrics"))
+            rewards = dict(trajectory.rewards) or msgspec.UNSET
+            ending = Ending(played.reason, trajectory.reward, correct, metrics=metrics, rewards=rewards, text=text)
         except EpisodeFailedError as failure:
             ending = failure.ending
         except TaskError as error:
@@ -81,6 +104,20 @@ class Runner(ABC, Generic[Code]):
         trajectory.end_reason = ending.reason.value
         return ending, trajectory
 
+    async def reward_group(self, task: dict[str, Any], endings: Sequence[Ending]) -> list[Ending]:
+        """A group's graded endings with the rewards of `agent.group_reward_fn`. A failure is an EpisodeFailedError."""
+        function = self.code.group_reward_fn
+        if function is None or not all(ending.awaits_its_group for ending in endings):
+            raise EpisodeFailedError(EndReason.BAD_TASK, "agent.group_reward_fn was set for only a part of its group")
+        with blame(group_reward.CULPRIT):
+            episodes = list(map(group_reward.episode_in, endings))
+            returned = await self._call(group_reward.CULPRIT, function, copy.deepcopy(task), episodes)
+            return group_reward.rewarded(endings, returned)
+
+    @abstractmethod
+    async def _call(self, culprit: str, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a function of the user's within `env_timeout`, on the event loop that the rest of their code uses."""
+
     @abstractmethod
     async def _play(
         self,
@@ -90,7 +127,8 @@ class Runner(ABC, Generic[Code]):
         cleanup: contextlib.AsyncExitStack,
         *,
         continuing: bool,
-    ) -> EndReason:
+        in_group: bool,
+    ) -> Played:
         """Give the trajectory its steps, its reward and any verdict of the grader's."""
 
 
@@ -101,6 +139,10 @@ class EpisodeRunner(Runner[Blueprint]):
         async with self.code.opened() as blueprint:
             yield dataclasses.replace(self, code=blueprint)
 
+    async def _call(self, culprit: str, function: Callable[..., Any], *args: Any) -> Any:
+        with contextlib.closing(Guard(self.env_timeout)) as guard:
+            return await guard.call(culprit, function, *args)
+
     async def _play(
         self,
         dialogue: Dialogue,
@@ -109,7 +151,8 @@ class EpisodeRunner(Runner[Blueprint]):
         cleanup: contextlib.AsyncExitStack,
         *,
         continuing: bool,
-    ) -> EndReason:
+        in_group: bool,
+    ) -> Played:
         cleanup.push_async_callback((env := GuardedEnvironment(self.env_timeout)).close)
         await env.open(self.code, trajectory.task)
         if continuing and not env.replayable:
@@ -152,20 +195,7 @@ class EpisodeRunner(Runner[Blueprint]):
                 failed = len(errors) if isinstance(errors := info.get("tool_errors"), list) else 0
                 await on_step(msgspec.structs.replace(turn.tokens, reward=step.reward, tool_errors=failed))
         trajectory.is_correct = info.get("is_correct")
-        return reason
-
-
-def _metrics_in(steps: Sequence[Step]) -> dict[str, float]:
-    """The finite numbers in the steps' `metrics` and their rewards' `metadata`. A name's last value stands."""
-    given = [step.info.get(key) for step in steps for key in ("metadata", "metrics")]
-    numbers = {
-        str(name)[:_LONGEST_NAME].encode(errors="replace").decode(): float(value)
-        for values in given
-        if isinstance(values, Mapping)
-        for name, value in values.items()
-        if isinstance(value, Real | np.bool_) and -_LARGEST < cast(float, value) < _LARGEST
-    }
-    return dict(list(numbers.items())[:_MOST_METRICS])
+        return Played(reason, response, {"": said})
 
 
 def _response_in(turn: Turn, agent: BaseAgent) -> str:

@@ -7,8 +7,11 @@ import logging
 import math
 import re
 import reprlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Real
+from typing import Any, cast
+
+import numpy as np
 
 from stream_rl.environments import BaseEnv
 from stream_rl.episodes import Ending, EndReason
@@ -20,6 +23,7 @@ from stream_rl.runtime.stuck_threads import Job
 HELD_UP = "another episode blocked the event loop that the programs share"
 """The error of a try that never counts against its own episode."""
 _OUTAGE = re.compile("Connect|Disconnect|Timeout|Unavailable|RateLimit|TransportError|URLError|gaierror")
+_MOST_METRICS, _LONGEST_NAME, _LARGEST = 64, 100, 1e300
 logger = logging.getLogger(__name__)
 
 
@@ -54,13 +58,40 @@ def _is_an_outage(error: BaseException | None, depth: int = 5) -> bool:
     return is_named_so or _is_an_outage(error.__cause__ or error.__context__, depth - 1)
 
 
-class GuardedEnvironment:
-    """A user's environment behind deadlines. Its blocking methods all run on one thread."""
+class Guard:
+    """Calls users' functions, each behind a deadline. Those that block all run on one thread."""
 
     def __init__(self, timeout: float | None) -> None:
         self._timeout = timeout
         self._thread = CallThread()
         self._job = Job(timeout)
+
+    async def call(self, culprit: str, function: Callable[..., Any], *args: Any) -> Any:
+        deadline = Deadline(self._timeout)
+        try:
+            async with deadline.running(for_queues=True):
+                with self._job.running():
+                    is_async = inspect.iscoroutinefunction(function)
+                    result = function(*args) if is_async else await self._thread.call(function, *args)
+                    return await result if inspect.isawaitable(result) else result
+        except (TimeoutError, asyncio.CancelledError) as error:
+            self._thread.close()  # it may be stuck for good, and an environment's `close` must still run
+            self._thread = CallThread()
+            if isinstance(error, TimeoutError) and deadline.has_passed:
+                message = f"{culprit} took more than {self._timeout:g} s (env_timeout)"
+                raise EpisodeFailedError(EndReason.ENV_TIMEOUT, message) from None
+            raise
+
+    def close(self) -> None:
+        self._thread.close()
+        self._job.close()
+
+
+class GuardedEnvironment:
+    """A user's environment behind a guard."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self._guard = Guard(timeout)
         self._env: Any = None
 
     async def open(self, blueprint: Blueprint, task: dict[str, Any]) -> None:
@@ -105,28 +136,25 @@ class GuardedEnvironment:
         except EpisodeFailedError as failure:
             logger.warning("An environment did not close: %s", failure.ending.error)
         finally:
-            self._thread.close()
-            self._job.close()
+            self._guard.close()
 
     async def _call(self, method: Callable[..., Any], *args: Any) -> Any:
-        deadline = Deadline(self._timeout)
-        try:
-            async with deadline.running(for_queues=True):
-                with self._job.running():
-                    is_async = inspect.iscoroutinefunction(method)
-                    result = method(*args) if is_async else await self._thread.call(method, *args)
-                    return await result if inspect.isawaitable(result) else result
-        except (TimeoutError, asyncio.CancelledError) as error:
-            self._thread.close()  # it may be stuck for good, and `close` must still run
-            self._thread = CallThread()
-            if isinstance(error, TimeoutError) and deadline.has_passed:
-                name = getattr(method, "__name__", "call")
-                message = f"the environment's {name} took more than {self._timeout:g} s (env_timeout)"
-                raise EpisodeFailedError(EndReason.ENV_TIMEOUT, message) from None
-            raise
+        return await self._guard.call(f"the environment's {getattr(method, '__name__', 'call')}", method, *args)
 
 
 def finite_reward(reward: Any) -> float:
     if not math.isfinite(value := float(reward)):
         raise EpisodeFailedError(EndReason.ENV_ERROR, f"the reward is {value}, not a finite number")
     return value
+
+
+def figures_in(given: Iterable[Any]) -> dict[str, float]:
+    """The finite numbers in those of these values that are dicts. A name's last value stands."""
+    numbers = {
+        str(name)[:_LONGEST_NAME].encode(errors="replace").decode(): float(value)
+        for values in given
+        if isinstance(values, Mapping)
+        for name, value in values.items()
+        if isinstance(value, Real | np.bool_) and -_LARGEST < cast(float, value) < _LARGEST
+    }
+    return dict(list(numbers.items())[:_MOST_METRICS])

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 
 from stream_rl.broker.log import Log, Record, read_all
-from stream_rl.episodes import Ending, Sampling, TokenStep
+from stream_rl.episodes import Ending, EndReason, Sampling, TokenStep
 from stream_rl.runtime.errors import StreamRLError
 from stream_rl.stream.upgrade import upgraded
 
@@ -19,6 +19,11 @@ logger = logging.getLogger(__name__)
 
 class Event(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     schema: int = 1
+
+    def _needs_schema_3_for(self, *fields: object) -> None:
+        """An earlier release would pass over these fields, and train as if they were not set."""
+        if self.schema < 3 and any(value is not msgspec.UNSET for value in fields):
+            msgspec.structs.force_setattr(self, "schema", 3)
 
 
 class EventOfSchema3(Event, frozen=True, kw_only=True):
@@ -117,6 +122,9 @@ class StepTaken(Event, frozen=True, gc=False):
     copied: bool = msgspec.field(default=False, name="replayed")
     """A copy of a step that an earlier attempt sampled."""
 
+    def __post_init__(self) -> None:
+        self._needs_schema_3_for(self.step.role, self.step.grammar)
+
 
 class EpisodeEnded(Event, frozen=True):
     group: str
@@ -128,6 +136,9 @@ class EpisodeEnded(Event, frozen=True):
     waited: float = 0.0
     """How many seconds of this try were not spent in the sampler."""
 
+    def __post_init__(self) -> None:
+        self._needs_schema_3_for(self.ending.rewards, self.ending.text)
+
 
 class GroupFailed(Event, frozen=True):
     group: str
@@ -135,8 +146,27 @@ class GroupFailed(Event, frozen=True):
     keeps_episodes: bool = False
     """Whether the episodes that had ended by then count all the same, as they do at the group's deadline."""
 
+    def ending_of(self, of: Try) -> Ending:
+        """For an episode that still awaited its group's reward."""
+        return Ending(EndReason.ENV_ERROR, error=self.reason)
 
-StepsEvent = AttemptStarted | AttemptReleased | StepTaken | EpisodeEnded | GroupFailed
+
+class GroupRewarded(EventOfSchema3, frozen=True):
+    """What `agent.group_reward_fn` gave. It completes a group whose episodes await it, and the first one stands."""
+
+    group: str
+    endings: list[tuple[Try, Ending]]
+    """They take the place of those that these tries ended with."""
+    cut_short: str = ""
+    """Why the group's other episodes will not end."""
+
+    def ending_of(self, of: Try) -> Ending:
+        """For an episode that awaited it."""
+        missed = Ending(EndReason.ENV_ERROR, error=self.cut_short or "its group's reward did not see it")
+        return dict(self.endings).get(of, missed)
+
+
+StepsEvent = AttemptStarted | AttemptReleased | StepTaken | EpisodeEnded | GroupFailed | GroupRewarded
 
 
 # dead-letters

@@ -27,13 +27,13 @@ def tracking(config: TelemetryConfig, run: RunConfig, run_id: str) -> Iterator[C
             f"{key}/{name}": n for key in ("end_reasons", "metrics", "live") for name, n in row.get(key, {}).items()
         }
         nested |= {f"live/feedback/{name}": n for name, n in row.get("live", {}).get("feedback", {}).items()}
-        sources = {f"{source}/{name}": n for source, own in row.get("sources", {}).items() for name, n in own.items()}
+        for key in ("sources", "roles"):
+            nested |= {f"{key}/{part}/{name}": n for part, own in row.get(key, {}).items() for name, n in own.items()}
         nested |= {f"{key}/{name}": n for key in ("candidate", "served") for name, n in row.get(key, {}).items()}
         kind = "canary" if row.get("by") == "canary" else row["kind"]  # its score has another unit than the gate's
-        figures = {**row, **nested, **{f"sources/{name}": n for name, n in sources.items()}}
         values = {
             f"{kind}/{name}": int(value) if isinstance(value, bool) else value
-            for name, value in figures.items()
+            for name, value in {**row, **nested}.items()
             if name != "update" and isinstance(value, int | float)
         }
         for tracker in trackers:

@@ -10,7 +10,7 @@ from rich.console import Console
 from stream_rl.agents import BaseAgent
 from stream_rl.config import Config
 from stream_rl.config.loading import as_config
-from stream_rl.config.references import resolve, resolve_args
+from stream_rl.config.references import resolve, resolve_args, resolve_reward
 from stream_rl.config.run_folder import RunFolder
 from stream_rl.data import Dataset
 from stream_rl.data.sources import encode_dataset
@@ -18,6 +18,7 @@ from stream_rl.environments import BaseEnv
 from stream_rl.launcher.progress import ProgressView
 from stream_rl.launcher.summary import Summary, summarize
 from stream_rl.rewards.base import RewardFunction
+from stream_rl.rewards.groups import GroupRewardFunction
 from stream_rl.rollout.blueprint import Blueprint
 from stream_rl.rollout.program import Program
 from stream_rl.rollout.setup import SetUp
@@ -45,18 +46,21 @@ class AgentTrainer:
         run: Callable[..., Any] | None = None,
         reward_fn: RewardFunction | None = None,
         setup: SetUp | None = None,
+        group_reward_fn: GroupRewardFunction | None = None,
     ) -> None:
         """Give the two classes, or else a program: `run` here, or `agent.run` or `agent.command` in the config."""
         self._config = config = as_config(config)
         agent_args = resolve_args({**config.agent.args, **(agent_args or {})})
         setup = setup or (resolve(config.rollout.setup) if config.rollout.setup else None)
+        for_groups = group_reward_fn or resolve_reward(config.agent.group_reward_fn, "group_reward_fn")
         self._code: Blueprint | Program
         if agent_class and env_class and not (run or reward_fn):
             env_args = resolve_args({**config.env.args, **(env_args or {})})
-            self._code = Blueprint(agent_class, env_class, agent_args, env_args, setup)
+            self._code = Blueprint(agent_class, env_class, agent_args, env_args, setup, for_groups)
         elif (run or config.agent.is_program) and not (agent_class or env_class or env_args):
             named = Program.from_config(config)
-            self._code = Program(run or named.run, named.command, agent_args, reward_fn or named.reward_fn, setup)
+            reward_fn = reward_fn or named.reward_fn
+            self._code = Program(run or named.run, named.command, agent_args, reward_fn, setup, for_groups)
         else:
             raise InputError(
                 "AgentTrainer takes either agent_class and env_class, whose reward goes in env_args, "

@@ -2,14 +2,14 @@
 
 An attempt announces itself, reads what the log holds up to that announcement, and plays only the episodes that have
 not ended there. Each step is acknowledged by the broker before the next is sampled. So whenever the worker dies, the
-log holds all of its work but the steps in flight.
+log holds all of its work but the steps in flight. A group reward comes last, from the endings in the log, so any
+attempt can give it.
 """
 
 import asyncio
 import contextlib
 import itertools
 import logging
-import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -20,12 +20,13 @@ from stream_rl.episodes import MAX_TRIES, Ending, EndReason, TokenStep
 from stream_rl.rollout.demonstration import retell
 from stream_rl.rollout.dialogue import TokenDialogue, TokenPolicy
 from stream_rl.rollout.episode import CannotContinueError
+from stream_rl.rollout.guards import EpisodeFailedError
 from stream_rl.runtime.concurrency import Deadline, run_all
 from stream_rl.runtime.errors import StreamRLError
 from stream_rl.stream import events
 from stream_rl.stream.events import Group, StepsEvent, Try
 from stream_rl.stream.stats import label_of
-from stream_rl.worker.health import Health
+from stream_rl.worker.health import Health, Tries
 from stream_rl.worker.metrics import WORKER
 from stream_rl.worker.partition import Partition
 
@@ -61,17 +62,21 @@ class Attempt:
     @property
     def must_run_alone(self) -> bool:
         """On a group's last attempt, a death must be its own doing and not its neighbour's."""
-        return self._deaths == MAX_TRIES - 1 and bool(self._episodes)
+        return self._deaths == MAX_TRIES - 1 and self._has_work
+
+    @property
+    def _has_work(self) -> bool:
+        return bool(self._episodes or self._history.to_reward)
 
     @property
     def _episodes(self) -> list[int]:
         """The numbers of the episodes that no earlier attempt has finished."""
         history = self._history
-        return [] if history.failed else [i for i in range(self.group.episodes) if i not in history.finished]
+        return [] if history.is_closed else [i for i in range(self.group.episodes) if i not in history.finished]
 
     async def run(self) -> None:
         """Return once the broker has acknowledged all that completes the group."""
-        if not self._episodes:
+        if not self._has_work:
             return
         if self._deaths >= MAX_TRIES:
             await self._write(events.GroupFailed(self.group.id, f"{MAX_TRIES} workers died while running it"))
@@ -81,9 +86,12 @@ class Attempt:
         try:
             attempt = await asyncio.shield(starting)
             await self.partition.catch_up(attempt)
-            if not await self._in_time(attempt):
-                reason = f"it took more than rollout.group_timeout ({self._rollout.group_timeout:g} s)"
-                await self._write(events.GroupFailed(self.group.id, reason, keeps_episodes=True))
+            too_long = f"it took more than rollout.group_timeout ({self._rollout.group_timeout:g} s)"
+            cut_short = "" if await self._in_time(attempt) else too_long
+            if closing := await self._reward(cut_short):
+                await self._write(closing)
+            elif cut_short:
+                await self._write(events.GroupFailed(self.group.id, cut_short, keeps_episodes=True))
         except (asyncio.CancelledError, StreamRLError):
             await self._release(starting)
             raise
@@ -108,27 +116,45 @@ class Attempt:
 
     async def _episode(self, attempt: int, episode: int) -> None:
         """Try it until it ends by its own doing, or has failed three times without an excuse."""
-        health, now = self._rollout.health, asyncio.get_running_loop().time
-        first = self._history.retries.get(episode, 0)
-        counted, excused, failing_since = 0, False, math.inf
-        for retry in itertools.count(first):
+        tries = self._tries()
+        for retry in itertools.count(self._history.retries.get(episode, 0)):
             of = Try(attempt, episode, retry)
-            with self._deadline.stopped() if excused else contextlib.nullcontext():
-                async with (
-                    health.next_try(retry - first, excused=excused) if retry > first else contextlib.nullcontext()
-                ):
+            with self._deadline.stopped() if tries.is_excused else contextlib.nullcontext():
+                async with tries.next():
                     ending, steps, waited = await self._continue_or_start(of)
-                    health.record(self.group.id, ending, run_has_worked=self.group.min_version > 0)
+                    tries.record(ending)
             if ending.reason is EndReason.SAMPLER_ERROR:
                 await self._rollout.verify_sampler()  # an outage raises here, and is not held against the task
-            failing_since = min(failing_since, now())
-            excused = health.excuses(ending, now() - failing_since)
-            counted += not excused
-            final = not ending.reason.worth_retrying or counted == MAX_TRIES
-            await self._write(events.EpisodeEnded(self.group.id, of, steps, ending, final, waited))
-            if final:
+            ended = events.EpisodeEnded(self.group.id, of, steps, ending, tries.was_the_last(ending), waited)
+            offset = await self._write(ended)
+            if ended.final:
+                self._history.note_ending(offset, ended)
                 return
             logger.info("Retrying episode %d of task %s: %s", episode, self.group.task_id, ending.error)
+
+    async def _reward(self, cut_short: str) -> events.GroupRewarded | events.GroupFailed | None:
+        """The event that completes a group whose episodes await its reward. Only the function is tried again."""
+        history, tries = self._history, self._tries()
+        if history.finished:  # a worker that was taken for dead may have ended an episode first, and then that stands
+            await self.partition.catch_up(max(offset for offset, _ in history.finished.values()))
+        while ended := history.to_reward:
+            async with tries.next():
+                try:
+                    task = msgspec.json.decode(self.group.task)
+                    endings = await self._rollout.runner.reward_group(task, [one.ending for one in ended])
+                except EpisodeFailedError as failure:
+                    tries.record(ending := failure.ending)
+                else:
+                    tries.record(endings[0])
+                    pairs = [(one.of, new) for one, new in zip(ended, endings, strict=True)]
+                    return events.GroupRewarded(self.group.id, pairs, cut_short)
+            if tries.was_the_last(ending):
+                return events.GroupFailed(self.group.id, ending.error)
+            logger.info("Retrying the group reward of task %s: %s", self.group.task_id, ending.error)
+        return None
+
+    def _tries(self) -> Tries:
+        return Tries(self._rollout.health, self.group.id, run_has_worked=self.group.min_version > 0)
 
     async def _continue_or_start(self, of: Try) -> tuple[Ending, int, float]:
         try:
@@ -164,7 +190,9 @@ class Attempt:
         dialogue = TokenDialogue(
             self._rollout.policy, group.sampling, seed, priority(group), logged, samples_as_asked=group.samples_as_asked
         )
-        ending, _ = await self._rollout.runner.run(task, dialogue, stream, continuing=bool(logged))
+        ending, _ = await self._rollout.runner.run(
+            task, dialogue, stream, continuing=bool(logged), is_trained=not group.round.validation
+        )
         if taken < len(logged):
             raise CannotContinueError(f"it ended after {taken} of the {len(logged)} steps that the log holds")
         return ending, taken, max(0.0, now() - began - dialogue.seconds_sampling)

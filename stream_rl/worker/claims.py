@@ -15,6 +15,7 @@ from stream_rl.stream.events import (
     AttemptStarted,
     EpisodeEnded,
     GroupFailed,
+    GroupRewarded,
     StepsEvent,
     StepTaken,
     Try,
@@ -30,8 +31,10 @@ class History:
 
     A task that kills its workers does so at the same point each time. Workers that are killed from outside do not.
     """
-    finished: set[int] = field(default_factory=set)
-    failed: bool = False
+    finished: dict[int, tuple[int, EpisodeEnded]] = field(default_factory=dict)
+    """For each episode that has ended, the first event that says so, with its offset."""
+    is_closed: bool = False
+    """Whether the group has failed, or has got its group reward."""
     retries: dict[int, int] = field(default_factory=dict)
     """For each episode, how many tries have failed."""
     _steps: dict[Try, list[TokenStep]] = field(default_factory=dict)
@@ -51,12 +54,24 @@ class History:
             case EpisodeEnded(of=of):
                 self._steps.pop(of, None)
                 if event.final:
-                    self.finished.add(of.episode)
+                    self.note_ending(offset, event)
                     self.unreleased.clear()
                 else:
                     self.retries[of.episode] = max(self.retries.get(of.episode, 0), of.retry + 1)
-            case GroupFailed():
-                self.failed = True
+            case GroupFailed() | GroupRewarded():
+                self.is_closed = True
+                self.finished.clear()  # their texts may be long
+
+    def note_ending(self, offset: int, event: EpisodeEnded) -> None:
+        """A worker knows of its own endings before it has read those that lie before them."""
+        if not self.is_closed and offset <= self.finished.get(event.of.episode, (offset,))[0]:
+            self.finished[event.of.episode] = offset, event
+
+    @property
+    def to_reward(self) -> list[EpisodeEnded]:
+        """The graded episodes in their order, if any of them awaits its group's reward."""
+        graded = [event for _, (_, event) in sorted(self.finished.items()) if event.ending.reason.graded]
+        return graded if any(event.ending.awaits_its_group for event in graded) else []
 
     def logged_steps(self, episode: int, retry: int) -> list[TokenStep]:
         """The steps from which an episode can continue: those of its interrupted try that got furthest."""

@@ -10,10 +10,11 @@ end, and a judge that is away for a day loses no task.
 import asyncio
 import contextlib
 import logging
+import math
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Callable
 
-from stream_rl.episodes import Ending, EndReason
+from stream_rl.episodes import MAX_TRIES, Ending, EndReason
 from stream_rl.rollout.guards import HELD_UP
 from stream_rl.runtime.errors import kind_of
 from stream_rl.worker.metrics import WORKER
@@ -46,7 +47,7 @@ class Health:
         if ending.error == HELD_UP:
             return
         self.has_graded |= ending.reason.graded
-        self._has_worked |= run_has_worked or ending.reason.graded
+        self._has_worked |= run_has_worked or (ending.reason.graded and not ending.awaits_its_group)
         self._recent.pop(group, None)
         self._recent[group] = "" if ending.reason.graded else kind_of(ending.error)
         if len(self._recent) > self._window:
@@ -84,3 +85,32 @@ class Health:
                     yield
                     return
         yield
+
+
+class Tries:
+    """The tries at one episode, or at one group's reward."""
+
+    def __init__(self, health: Health, group: str, *, run_has_worked: bool) -> None:
+        self._health = health
+        self._group = group
+        self._run_has_worked = run_has_worked
+        self._made = self._counted = 0
+        self._failing_since = math.inf
+        self.is_excused = False
+        """Whether the last failure does not count."""
+
+    def next(self) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._health.next_try(self._made, excused=self.is_excused) if self._made else contextlib.nullcontext()
+
+    def record(self, ending: Ending) -> None:
+        """Call it within `next`, so that whoever has the next turn knows whether the worker is still paused."""
+        self._made += 1
+        self._health.record(self._group, ending, run_has_worked=self._run_has_worked)
+
+    def was_the_last(self, ending: Ending) -> bool:
+        """Count a try. It is the last unless it failed, and then if it is the third to do so without an excuse."""
+        now = asyncio.get_running_loop().time()
+        self._failing_since = min(self._failing_since, now)
+        self.is_excused = self._health.excuses(ending, now - self._failing_since)
+        self._counted += not self.is_excused
+        return not ending.reason.worth_retrying or self._counted == MAX_TRIES

@@ -35,6 +35,7 @@ agent:
   run: null
   command: null
   reward_fn: null
+  group_reward_fn: null
   max_steps: Use `rollout.max_steps`.
   trajectory_timeout: Use `rollout.group_timeout`, which covers all the episodes of a task.
 env:

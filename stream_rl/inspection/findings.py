@@ -110,7 +110,8 @@ def _saved_validation(folder: RunFolder, version: int, reader: TurnReader) -> li
             correct=saved["correct"],
             end_reason=EndReason(saved["reason"]),
             error=saved["error"],
-            turns=reader.turns_of_text([(step["context"], step["reply"]) for step in saved["steps"]]),
+            turns=reader.turns_of_text(saved["steps"]),
+            rewards=saved.get("rewards", msgspec.UNSET),
         )
         for number, saved in enumerate(map(msgspec.json.decode, lines), 1)
     ]

@@ -6,7 +6,7 @@ A demonstration needs the chat template too, which is loaded when the first one 
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -144,12 +144,14 @@ class TurnReader:
 
         return DemonstrationWriter(load_tokenizer(self._model), disable_thinking=self._disable_thinking)
 
-    def turns_of_text(self, steps: Sequence[tuple[str, str]]) -> list[Turn]:
-        """For steps that were saved as the text of their context and reply."""
+    def turns_of_text(self, steps: Sequence[Mapping[str, str]]) -> list[Turn]:
+        """For steps that were saved as the text of their `context` and `reply`, with any `role`."""
         encoded, length = [], 0
-        for texts in steps:
+        for step in steps:
+            texts = step["context"], step["reply"]
             context, reply = (self._tokenizer.encode(text, add_special_tokens=False).ids for text in texts)
-            encoded.append(TokenStep(length, pack(context, TOKEN), pack(reply, TOKEN), bytes(4 * len(reply)), 0))
+            packed = pack(context, TOKEN), pack(reply, TOKEN), bytes(4 * len(reply))
+            encoded.append(TokenStep(length, *packed, 0, role=step.get("role", "")))
             length += len(context) + len(reply)
         return self.turns(encoded)
 

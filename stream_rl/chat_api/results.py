@@ -34,12 +34,11 @@ def read_result(returned: Any, replied: Collection[str] | None) -> Result:
             return _by_role(returned, RewardOutput(0.0), replied)
         case Mapping() if (result := _read_keys(returned, replied)) is not None:
             return result
-    kind = (
-        f"dict with the keys {reprlib.repr(list(returned))}" if isinstance(returned, dict) else type(returned).__name__
-    )
-    raise EpisodeFailedError(
-        EndReason.ENV_ERROR, f"the program returned {kind}, and must return its answer or its reward"
-    )
+    message = f"the program returned {type(returned).__name__}, and must return its answer or its reward"
+    if isinstance(returned, Mapping):
+        forms = '{"answer": …}, {"reward": …}, {"rewards": {…}} or a reward for each role'
+        message = f"the program returned dict with the keys {reprlib.repr(list(returned))}, and a dict must be {forms}"
+    raise EpisodeFailedError(EndReason.ENV_ERROR, message)
 
 
 def _read_keys(returned: Mapping[str, Any], replied: Collection[str] | None) -> Result | None:

@@ -14,7 +14,17 @@ from stream_rl.episodes import LOGPROB, TOKEN, Ending, EndReason, TokenStep, pac
 from stream_rl.monitor.horizon import KEPT_ROUNDS
 from stream_rl.monitor.metrics import MAX_SOURCES, MonitorMetrics
 from stream_rl.monitor.tallies import TALLIES, GroupTally, Sums, Totals, Window
-from stream_rl.stream.events import READY, STEPS, AttemptStarted, EpisodeEnded, Round, StepTaken, Try
+from stream_rl.stream.events import (
+    READY,
+    STEPS,
+    AttemptStarted,
+    EpisodeEnded,
+    GroupFailed,
+    GroupRewarded,
+    Round,
+    StepTaken,
+    Try,
+)
 from stream_rl.stream.stats import STATS, key_of, label_of
 from stream_rl.stream.topics import Topics, ensure_topics
 from tests.support import events as made
@@ -24,7 +34,10 @@ from tests.support.recount import published_stats, records_of, recount, recount_
 
 
 def random_group(rng, number):
-    """A group and its events. Attempts die or overlap, episodes fail and are retried, and events come twice."""
+    """A group and its events. Attempts die or overlap, episodes fail and are retried, and events come twice.
+
+    Every third has a group reward, which racing attempts may give at any point.
+    """
     task = {"question": f"q{number % 23}", **({"data_source": "abc"[number % 23 % 3]} if number % 23 % 4 else {})}
     validation, version = number % 7 == 0, number // 20
     group = msgspec.structs.replace(
@@ -48,9 +61,15 @@ def random_group(rng, number):
                 reason = rng.choice([EndReason.DONE] * 4 + [EndReason.LENGTH_LIMIT, EndReason.ENV_ERROR])
                 correct = rng.random() < [0, 0.5, 1][number % 23 % 3]
                 ending = Ending(reason if final else EndReason.ENV_ERROR, rng.uniform(-1, 1), correct)
+                if number % 3 == 0 and ending.reason.graded:
+                    ending = msgspec.structs.replace(ending, text=b"{}")
                 if rng.random() < 0.9:
                     events.append(EpisodeEnded(group.id, of, steps, ending, final))
                 events += events[-rng.randint(1, 4) :] * (rng.random() < 0.3)
+        if number % 3 == 0 and rng.random() < 0.6:
+            tries = sorted({event.of for event in events if isinstance(event, EpisodeEnded)}, key=repr)
+            rewarded = GroupRewarded(group.id, [(of, Ending(EndReason.DONE, rng.uniform(5, 6))) for of in tries])
+            events.append(rewarded if rng.random() < 0.8 else GroupFailed(group.id, "why"))
     return group, events
 
 

@@ -49,6 +49,8 @@ class Disk:
     def __init__(self):
         self.checkpoints, self.damaged, self.files, self.serials = {0: 0}, set(), {}, itertools.count()
         self.endings, self.losses = {}, 0
+        self.trained = []
+        """The group, the try and the ending of each episode that any update or redo was given."""
 
     def holds(self, files):
         return files is None or files.folder in self.files
@@ -112,6 +114,7 @@ class Backend:
     async def update(self, batch, hyper, number, first=None):
         await asyncio.sleep(0.05)
         self.version = number
+        self.disk.trained += [(e.group, one.pointer.of, one.ending) for e in batch if e.group for one in e.episodes]
         signals = [bool(example.episodes) and has_signal(example.logged_id) for example in batch]
         if any(signals):
             self.weights = trained(self.weights, [described(example) for example in batch])
@@ -228,7 +231,7 @@ class Runner:
     def opened(self):
         return contextlib.nullcontext(self)
 
-    async def run(self, task, dialogue, on_step, *, continuing):
+    async def run(self, task, dialogue, on_step, *, continuing, is_trained):
         if continuing and task["kind"] == "not replayable":
             raise CannotContinueError("its environment is not replayable")
         await asyncio.sleep(self.rng.choice([0, 3]) if task["kind"] == "slow" else 0)

@@ -99,6 +99,9 @@ class Process:
 
 
 class World:
+    runner = doubles.Runner
+    failures = frozenset({"it broke", "3 workers died while running it"})
+
     def __init__(self, seed, folder):
         self.rng = rng = random.Random(seed)
         settings = {
@@ -206,7 +209,7 @@ class World:
 
     async def worker(self, log):
         policy = TokenPolicy(doubles.Sampler(self.rng), doubles.Chat(), Limits(100, 100))
-        await Worker(self.config, log, doubles.Runner(self.rng), policy, self.disk.fetch).run()
+        await Worker(self.config, log, self.runner(self.rng), policy, self.disk.fetch).run()
 
     async def gateway(self, log):
         await Gateway(self, log).run()
@@ -249,7 +252,7 @@ class World:
         assert not report.breaches and not trimmed.breaches, report.breaches + trimmed.breaches
         counts = ("published", "trained", "no_signal", "failed", "pending", "version", "rollbacks", "failure_reasons")
         assert [getattr(trimmed, name) for name in counts] == [getattr(report, name) for name in counts]
-        assert set(report.failure_reasons) <= {"it broke", "3 workers died while running it"}, report.failure_reasons
+        assert set(report.failure_reasons) <= self.failures, report.failure_reasons
         # Feedback whose target has been trimmed is unmatched, and in the whole log it seems to wait.
         waiting = report.feedback.waiting
         feedback = msgspec.structs.replace(report.feedback, waiting=0, unmatched=report.feedback.unmatched + waiting)

@@ -4,9 +4,10 @@ import json
 from collections import defaultdict
 
 import pytest
+from msgspec.structs import replace
 
 from stream_rl.broker.log import read_all
-from stream_rl.stream.events import READY, STEPS, EpisodeEnded, StepTaken
+from stream_rl.stream.events import READY, STEPS, EpisodeEnded, GroupFailed, GroupRewarded, StepTaken
 
 
 async def records_of(log, topic):
@@ -17,13 +18,18 @@ def recount(groups, events):
     """The newest record of each key on `stats`, as JSON values."""
     groups = {group.id: group for group in groups}
     steps = {(e.group, e.of, e.index): e.step for e in events if isinstance(e, StepTaken)}
-    first = {}
+    first, closed = {}, set()
     for event in events:
         if isinstance(event, EpisodeEnded) and event.final:
             first.setdefault((event.group, event.of.episode), event)
+        elif isinstance(event, GroupRewarded | GroupFailed) and event.group not in closed:
+            closed.add(event.group)
+            for of, ending in getattr(event, "endings", ()):
+                if (end := first.get((event.group, of.episode))) and end.of == of and end.ending.text:
+                    first[event.group, of.episode] = replace(end, ending=ending)
     windows, verdicts, ids = defaultdict(list), defaultdict(list), defaultdict(list)
     for end in first.values():
-        if end.ending.reason in ("done", "step_limit", "length_limit"):
+        if end.ending.reason in ("done", "step_limit", "length_limit") and not end.ending.text:
             group, own = groups[end.group], [steps[end.group, end.of, index] for index in range(end.steps)]
             source = json.loads(group.task).get("data_source", "unknown")
             windows[source, own[0].version, group.round.validation].append((end.ending, own))

@@ -41,7 +41,7 @@ class ScriptedSampler:
         return Reply(tokens, [-1.0] * len(tokens), 0, tokens == whole)
 
 
-async def play(code, replies, task=None, tokenizer=None, pause=0, **limits):
+async def play(code, replies, task=None, tokenizer=None, pause=0, is_trained=False, **limits):
     """`code` is a blueprint or a program."""
     tokenizer = tokenizer or tiny_tokenizer()
     sampler = ScriptedSampler(tokenizer, replies)
@@ -55,13 +55,14 @@ async def play(code, replies, task=None, tokenizer=None, pause=0, **limits):
 
     task = {"question": "6 times 7?", "ground_truth": "42"} if task is None else task
     async with (ProgramRunner if isinstance(code, Program) else EpisodeRunner)(code, **limits).opened() as runner:
-        ending, sampler.trajectory = await runner.run(task, dialogue, on_step)
+        ending, sampler.trajectory = await runner.run(task, dialogue, on_step, is_trained=is_trained)
     return Episode(steps, ending), sampler
 
 
 def assert_token_exact(episode, sampler):
     """Each sampled token is trained once, after the very tokens that the sampler had seen."""
-    trained = [tuple(sample.tokens[: at + 1].tolist()) for sample in samples_of(episode) for at in sample.trained]
+    samples = [one for role in {step.role_name for step in episode.steps} for one in samples_of(episode, role=role)]
+    trained = [tuple(sample.tokens[: at + 1].tolist()) for sample in samples for at in sample.trained]
     pairs = zip(sampler.prompts, sampler.spoken, strict=True)
     sampled = [(*prompt, *reply[: at + 1]) for prompt, reply in pairs for at in range(len(reply))]
     assert sorted(trained) == sorted(sampled)

@@ -15,7 +15,7 @@ from stream_rl.broker.log import Record
 from stream_rl.config import load_config
 from stream_rl.config.loading import as_config
 from stream_rl.config.run_folder import RunFolder
-from stream_rl.episodes import Sampling
+from stream_rl.episodes import Ending, EndReason, Sampling
 from stream_rl.launcher.summary import before_and_after, summarize
 from stream_rl.rollout import user_code
 from stream_rl.rollout.program import Program
@@ -122,6 +122,14 @@ RETRACT = Retract("request", "crm", 9, 1.0, 2.0)
 RETRACTING = ledger_events.Retracting("request", 4, RETRACT.rule, 2, {"trained": 1}, [(3, 4)], made.version(2), 2, 1)
 LEARNING.retract(RETRACT.rule, RETRACTING.outcomes, RETRACTING.tainted)
 CREDITS = [Credit([2], [0], 0.5, 4.0), Credit([3], [1], -1.0)]
+AWAITING = Ending(EndReason.DONE, 0.5, rewards={"solver": 1.0, "checker": 0.0}, text=b"{}")
+ROLE_SAMPLES = {
+    events.STEPS: [
+        events.StepTaken("b0-0", Try(3, 1, 0), 0, replace(SAMPLES["STEPS"][1].step, role="solver")),
+        events.EpisodeEnded("b0-0", Try(3, 1, 0), 1, AWAITING, True),
+        events.GroupRewarded("b0-0", [(Try(3, 1, 0), Ending(EndReason.DONE, 0.25))], "why"),
+    ]
+}
 SAMPLES_3 = {
     CONTROL: [RollBack("request", "best"), Promote("request", 3), RETRACT, Retract("request", erasure=True)],
     LIVE: [
@@ -203,7 +211,12 @@ def test_schema_2_events_still_decode():
 
 @pytest.mark.parametrize(
     ("file", "by_codec"),
-    [("live-events-2", LIVE_SAMPLES), ("source-events-2", SOURCE_SAMPLES), ("events-3", SAMPLES_3)],
+    [
+        ("live-events-2", LIVE_SAMPLES),
+        ("source-events-2", SOURCE_SAMPLES),
+        ("events-3", SAMPLES_3),
+        ("role-events-3", ROLE_SAMPLES),
+    ],
 )
 def test_the_later_events_still_decode(file, by_codec):
     stored = msgspec.json.decode((GOLDEN / f"{file}.json").read_bytes(), type=list[list[bytes]])

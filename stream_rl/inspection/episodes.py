@@ -48,7 +48,6 @@ class Conversation(msgspec.Struct, frozen=True):
     tools: list[dict[str, Any]] = []
     exact_tokens: ExactTokens | None = None
     rewards: dict[str, float] | msgspec.UnsetType = msgspec.UNSET
-    """Each role's own, if they were rewarded apart."""
 
 
 class LiveConversation(Conversation, frozen=True, kw_only=True):

@@ -42,6 +42,9 @@ class GroupRewards(World):
 
     def __init__(self, seed, folder):
         super().__init__(2 * seed, folder)
+        if seed % 3 == 1:  # so that workers race for groups
+            self.rates = dict.fromkeys(self.rates, 0) | {"freeze": 0.03}
+            self.config = replace(self.config, rollout=replace(self.config.rollout, workers=3))
         if seed % 3 == 0:
             self.config = replace(self.config, rollout=replace(self.config.rollout, group_timeout=GROUP_TIMEOUT))
 

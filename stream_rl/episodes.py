@@ -160,6 +160,10 @@ class Ending(msgspec.Struct, frozen=True):
     def awaits_its_group(self) -> bool:
         return self.text is not msgspec.UNSET
 
+    def has_reward_for(self, role: str) -> bool:
+        """Only a record that no worker wrote lacks one for a role that replied."""
+        return self.rewards is msgspec.UNSET or role in self.rewards
+
     def reward_of(self, role: str) -> float:
         return self.reward if self.rewards is msgspec.UNSET else self.rewards[role]
 

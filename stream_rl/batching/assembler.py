@@ -35,7 +35,7 @@ class AssembledGroup:
     cut_short: str = ""
     """Why it will get no further episodes, if those that it has count all the same."""
     waited: float = 0.0
-    """The longest that one of its episodes spent outside the sampler, in seconds."""
+    """The most seconds that one of its episodes spent outside the sampler, and those that its group reward took."""
     last_error: str = ""
     """Why a try failed that is being repeated."""
     position: Position | None = None
@@ -86,6 +86,7 @@ class AssembledGroup:
                 self.failure = event.reason
                 self._settle(event)
             case GroupRewarded():
+                self.waited = min(self.waited + max(0.0, event.waited), _DAY)
                 self._settle(event)
                 if not self.complete:
                     self.cut_short = event.cut_short or "it was rewarded before all its episodes had ended"

@@ -114,7 +114,7 @@ def _task_heading(episode: Conversation) -> Text:
         f"  {episode.end_reason.value}\n",
     )
     _add(text, "task", _preview(json.dumps(episode.task, ensure_ascii=False)), "dim")
-    if episode.rewards:
+    if isinstance(episode.rewards, dict):
         _add(text, "rewards", "  ".join(f"{one_line(role)} {own:.4g}" for role, own in episode.rewards.items()), "")
     return text
 

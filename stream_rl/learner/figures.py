@@ -150,7 +150,7 @@ def _by_role(examples: Sequence[Example]) -> dict[str, Any]:
     """A row's `roles`. Programs may make up any number of names, so it has only those in the most episodes."""
     rewards, tokens = defaultdict[str, list[float]](list), Counter[str]()
     for episode in _episodes_of(examples):
-        for role in {step.role_name for step in episode.steps} - {""}:
+        for role in filter(episode.ending.has_reward_for, {step.role_name for step in episode.steps} - {""}):
             rewards[role].append(episode.ending.reward_of(role))
         for step in episode.steps:
             tokens[step.role_name] += step.sampled

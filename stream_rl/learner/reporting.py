@@ -129,7 +129,8 @@ class Reporter:
             return self._chat.decode(np.frombuffer(packed, TOKEN).tolist())
 
         steps = [
-            {"context": text(step.context), "reply": text(step.reply), **({"role": step.role} if step.role else {})}
+            {"context": text(step.context), "reply": text(step.reply)}
+            | ({"role": step.role_name} if step.role_name else {})
             for step in episode.steps
         ]
         return {**msgspec.to_builtins(episode.ending), "steps": steps}

@@ -41,11 +41,10 @@ def _fault_in(episode: Episode, vocabulary: int) -> str:
         return f"the token id {tokens.max()}, and the model has {vocabulary:,} tokens"
     if not np.isfinite(np.frombuffer(b"".join(step.logprobs for step in episode.steps), LOGPROB)).all():
         return "a log-probability that is not finite"
-    if (by_role := episode.ending.rewards) is not msgspec.UNSET and any(
-        step.role_name not in by_role for step in episode.steps
-    ):
+    roles = {step.role_name for step in episode.steps}
+    if not all(map(episode.ending.has_reward_for, roles)):
         return "a reply whose role has no reward"
-    rewards = [episode.ending.reward, *(by_role or {}).values(), *(step.reward for step in episode.steps)]
+    rewards = [episode.ending.reward, *map(episode.ending.reward_of, roles), *(step.reward for step in episode.steps)]
     if not all(math.isfinite(reward) and abs(reward) < _LARGEST_REWARD for reward in rewards):
         return "a reward that is not finite, or is too large to compute with"
     return ""

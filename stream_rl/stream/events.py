@@ -159,6 +159,8 @@ class GroupRewarded(EventOfSchema3, frozen=True):
     """They take the place of those that these tries ended with."""
     cut_short: str = ""
     """Why the group's other episodes will not end."""
+    waited: float = 0.0
+    """How many seconds the function took."""
 
     def ending_of(self, of: Try) -> Ending:
         """For an episode that awaited it."""

@@ -134,20 +134,20 @@ class Attempt:
 
     async def _reward(self, cut_short: str) -> events.GroupRewarded | events.GroupFailed | None:
         """The event that completes a group whose episodes await its reward. Only the function is tried again."""
-        history, tries = self._history, self._tries()
+        history, tries, now = self._history, self._tries(), asyncio.get_running_loop().time
         if history.finished:  # a worker that was taken for dead may have ended an episode first, and then that stands
             await self.partition.catch_up(max(offset for offset, _ in history.finished.values()))
         while ended := history.to_reward:
             async with tries.next():
                 try:
-                    task = msgspec.json.decode(self.group.task)
+                    task, began = msgspec.json.decode(self.group.task), now()
                     endings = await self._rollout.runner.reward_group(task, [one.ending for one in ended])
                 except EpisodeFailedError as failure:
                     tries.record(ending := failure.ending)
                 else:
                     tries.record(endings[0])
                     pairs = [(one.of, new) for one, new in zip(ended, endings, strict=True)]
-                    return events.GroupRewarded(self.group.id, pairs, cut_short)
+                    return events.GroupRewarded(self.group.id, pairs, cut_short, now() - began)
             if tries.was_the_last(ending):
                 return events.GroupFailed(self.group.id, ending.error)
             logger.info("Retrying the group reward of task %s: %s", self.group.task_id, ending.error)

@@ -1,9 +1,10 @@
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from stream_rl.batching.assembler import Assembler
-from stream_rl.episodes import EndReason
-from stream_rl.stream.events import GroupFailed, Try
+from stream_rl.episodes import Ending, EndReason
+from stream_rl.stream.events import GroupFailed, GroupRewarded, Try
 from tests.support.events import episode, group
 
 
@@ -57,3 +58,25 @@ def test_one_episode_that_finds_the_task_bad_fails_the_group():
 def test_a_gap_or_a_token_that_is_too_old_is_never_trained():
     assert "lacks steps" in assemble(episode(Try(0, 0, 0))[1:])[0][0].problem
     assert "older than version 1" in assemble(episode(Try(0, 0, 0)), group(min_version=1))[0][0].problem
+
+
+def awaiting(of):
+    *steps, ended = episode(of)
+    return [*steps, replace(ended, ending=replace(ended.ending, text=b"{}"), waited=2.0)]
+
+
+def test_a_group_is_complete_only_with_its_first_group_reward_and_counts_the_wait_for_it():
+    tries, assembler = [Try(5, 0, 0), Try(5, 1, 0)], Assembler()
+    assembled = assembler.expect(group())
+    assert not any(map(assembler.add, [*awaiting(tries[0]), *awaiting(Try(9, 0, 0)), *awaiting(tries[1])]))
+    for reward in (0.25, 0.5):
+        assembler.add(GroupRewarded("b0-0", [(of, Ending(EndReason.DONE, reward)) for of in tries], waited=30.0))
+    assert ([one.ending.reward for one in assembled.example().episodes], assembled.waited) == ([0.25] * 2, 32)
+
+
+def test_an_episode_that_its_groups_reward_did_not_see_is_never_trained_on_its_own():
+    events = [*awaiting(Try(5, 0, 0)), *awaiting(Try(5, 1, 0))]
+    partial = GroupRewarded("b0-0", [(of, Ending(EndReason.DONE)) for of in (Try(5, 0, 0), Try(9, 1, 0))])
+    for closing, trained in ((partial, 1), (GroupFailed("b0-0", "late", keeps_episodes=True), 0)):
+        (example,), _ = assemble([*events, closing])
+        assert (len(example.ended), len(example.episodes)) == (2, trained)

@@ -127,7 +127,7 @@ ROLE_SAMPLES = {
     events.STEPS: [
         events.StepTaken("b0-0", Try(3, 1, 0), 0, replace(SAMPLES["STEPS"][1].step, role="solver")),
         events.EpisodeEnded("b0-0", Try(3, 1, 0), 1, AWAITING, True),
-        events.GroupRewarded("b0-0", [(Try(3, 1, 0), Ending(EndReason.DONE, 0.25))], "why"),
+        events.GroupRewarded("b0-0", [(Try(3, 1, 0), Ending(EndReason.DONE, 0.25))], "why", 1.5),
     ]
 }
 SAMPLES_3 = {

@@ -25,11 +25,11 @@ def recount(groups, events):
         elif isinstance(event, GroupRewarded | GroupFailed) and event.group not in closed:
             closed.add(event.group)
             for of, ending in getattr(event, "endings", ()):
-                if (end := first.get((event.group, of.episode))) and end.of == of and end.ending.text:
+                if (end := first.get((event.group, of.episode))) and end.of == of and end.ending.awaits_its_group:
                     first[event.group, of.episode] = replace(end, ending=ending)
     windows, verdicts, ids = defaultdict(list), defaultdict(list), defaultdict(list)
     for end in first.values():
-        if end.ending.reason in ("done", "step_limit", "length_limit") and not end.ending.text:
+        if end.ending.reason in ("done", "step_limit", "length_limit") and not end.ending.awaits_its_group:
             group, own = groups[end.group], [steps[end.group, end.of, index] for index in range(end.steps)]
             source = json.loads(group.task).get("data_source", "unknown")
             windows[source, own[0].version, group.round.validation].append((end.ending, own))

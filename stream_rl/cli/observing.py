@@ -27,6 +27,8 @@ from stream_rl.data.text import SAVE_AS_UTF8
 from stream_rl.episodes import EndReason
 from stream_rl.inspection import dead_letters as letters
 from stream_rl.inspection import findings, terminal
+from stream_rl.inspection.compared_runs import distinct_runs, read_runs
+from stream_rl.inspection.comparison import render_comparison
 from stream_rl.inspection.episodes import EpisodeReader, Filter, FoundEpisode, Newest, taken_by
 from stream_rl.inspection.live_episodes import LiveReader
 from stream_rl.inspection.report import render
@@ -128,13 +130,18 @@ def inspect(
 @app.command()
 def report(
     run_path: RunPath,
-    overrides: Overrides = None,
-    output: Annotated[Path | None, typer.Option(help="The file to write; report.html in the run folder.")] = None,
+    others: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Further runs to compare it with, and overrides for all."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="The file to write: report.html in the run folder, or ./comparison.html.")
+    ] = None,
     json: Json = False,
 ) -> None:
-    """Write one HTML page with a run's curves and episodes."""
+    """Write one HTML page with a run's curves and episodes. Given RUN RUN..., compare their curves."""
 
-    async def gather(config: Config) -> findings.Findings:
+    async def gather(config: Config, folder: RunFolder) -> findings.Findings:
         if config.broker in LOCAL_BROKERS and (identity := folder.identity()) and identity.in_memory:
             return findings.from_folder(folder, TurnReader.from_config(config))
         async with visit_run(config) as log:
@@ -143,13 +150,25 @@ def report(
             )
 
     with command():
-        config = load_config(run_path, overrides or ())
-        folder = RunFolder(config)
-        file = output or folder.report
+        overrides = [word for word in others or () if _is_override(word)]
+        paths = [run_path, *(Path(word) for word in others or () if word not in overrides)]
+        configs = distinct_runs([load_config(path, overrides) for path in paths])
+        folder = RunFolder(configs[0])
+        file = output or (folder.report if len(paths) == 1 else Path("comparison.html"))
         if file.is_dir():
             raise InputError(f"--output names a file, and {file} is a folder.")
-        write_atomically(file, render(config, run(gather(config))).encode(errors="backslashreplace"))
+        if len(paths) == 1:
+            page = render(configs[0], run(gather(configs[0], folder)))
+        else:
+            page = render_comparison(run(read_runs(configs)))
+        write_atomically(file, page.encode(errors="backslashreplace"))
         _show({"report": str(file.resolve())} if json else Text(f"The report is in {printable(str(file))}"))
+
+
+def _is_override(word: str) -> bool:
+    """A sweep may name its folders like overrides, as in runs/lr=1e-5."""
+    key, has_a_value, _ = word.partition("=")
+    return bool(has_a_value) and "/" not in key and not os.path.exists(word)
 
 
 async def _list_episodes(

@@ -1,8 +1,7 @@
 """One HTML page about a run. It has no script and loads nothing, so it can be mailed or kept."""
 
 import json
-from collections.abc import Callable, Iterator
-from importlib import resources
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jinja2
@@ -10,7 +9,7 @@ import jinja2
 from stream_rl.config import Config
 from stream_rl.episodes import UPSTREAM
 from stream_rl.inspection import charts
-from stream_rl.inspection.charts import Chart, Line, chart
+from stream_rl.inspection.curves import Row, curves_of, roles_in
 from stream_rl.inspection.feedback_advice import feedback_status
 from stream_rl.inspection.findings import Findings
 from stream_rl.inspection.promotion import canary_status, in_points, verdict_in_words
@@ -22,7 +21,6 @@ from stream_rl.stream.canary import FEWEST_VOTES
 from stream_rl.stream.ledger import Ledger
 from stream_rl.stream.traffic_state import FEEDBACK_OUTCOMES
 
-Row = dict[str, Any]
 _MAX_TURN_LENGTH = 6000
 _MOST_VERDICTS = 200
 
@@ -38,16 +36,10 @@ def render(config: Config, findings: Findings) -> str:
         [row for row in findings.rows if row["kind"] == kind] for kind in ("train", "val", "verdict")
     )
     ledger = findings.feedback[0] if findings.feedback else None
-    environment = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"shortened": _shortened, "as_json": lambda value: json.dumps(value, ensure_ascii=False)}
-    template = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8"))
-    return template.render(
+    curves = curves_of(updates, scores, list(filter(_is_measured, verdicts)))
+    last = max((row["update"] for row in updates + scores), default=0)
+    return fill(
+        "report.html",
         config=config,
         findings=findings,
         feedback=findings.feedback and feedback_status(config.serve, *findings.feedback),
@@ -59,10 +51,22 @@ def render(config: Config, findings: Findings) -> str:
         canary_tiles=list(_canary_tiles(ledger)),
         verdicts=[_verdict_cells(row) for row in reversed(verdicts[-_MOST_VERDICTS:])],
         verdict_count=len(verdicts),
-        charts=[chart for chart in _charts(updates, scores, verdicts) if chart],
-        width=charts.WIDTH,
-        height=charts.HEIGHT,
+        charts=[drawn for curve in curves if (drawn := charts.chart(*curve, last))],
     )
+
+
+def fill(template: str, **values: Any) -> str:
+    """Every value is escaped, so that users' text stays text."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"shortened": _shortened, "as_json": lambda value: json.dumps(value, ensure_ascii=False)}
+    return environment.get_template(template).render(values, width=charts.WIDTH, height=charts.HEIGHT)
 
 
 def _tiles(updates: list[Row], scores: list[Row]) -> Iterator[Tile]:
@@ -71,6 +75,9 @@ def _tiles(updates: list[Row], scores: list[Row]) -> Iterator[Tile]:
     for source, last in scores[-1].get("sources", {}).items() if scores else ():
         own = [row["sources"][source] for row in scores if source in row.get("sources", ())]
         yield Tile(source, _change(own, "pass_at_1", ".0%"), f"pass@1 on {last['tasks']:,} tasks")
+    for role in roles_in(scores or updates):
+        own = [row["roles"][role] for row in scores or updates if role in row.get("roles", ())]
+        yield Tile(role, _change(own, "reward", ".3g"), f"this role's {'held-out' if scores else 'training'} reward")
     if graded := [row for row in updates if row["reward"] is not None]:
         yield Tile("Training reward", _change(graded, "reward", ".2f"), "first and last batch")
     what = "tasks and live episodes" if any("live" in row for row in updates) else "tasks"
@@ -120,54 +127,6 @@ def _verdict_cells(row: Row) -> list[str]:
 
 def _change(rows: list[Row], name: str, form: str) -> str:
     return " → ".join(format(row[name], form) for row in rows[:1] + rows[1:][-1:])
-
-
-def _charts(updates: list[Row], scores: list[Row], verdicts: list[Row]) -> Iterator[Chart | None]:
-    def line(name: str, figure: str | Callable[[Row], float | None], rows: list[Row] = updates) -> Line:
-        values = ((row["update"], row.get(figure) if isinstance(figure, str) else figure(row)) for row in rows)
-        return Line(name, [(update, value) for update, value in values if value is not None])
-
-    def share(outcome: str) -> Line:
-        return line(outcome.replace("_", " "), lambda r: r[outcome] / (r["trained"] + r["no_signal"] + r["failed"]))
-
-    def length(row: Row) -> float | None:
-        episodes = sum(row["end_reasons"].values())
-        return row["sampled_tokens"] / episodes if episodes else None
-
-    def live(figure: str) -> Line:
-        return line("", lambda row: row.get("live", {}).get(figure))
-
-    def feedback(outcome: str) -> Line:
-        def count(row: Row) -> float | None:
-            counts = row.get("live", {}).get("feedback")
-            return None if counts is None else counts.get(outcome, 0)
-
-        return line(outcome.replace("_", " "), count)
-
-    def of_source(source: str) -> tuple[str, str, list[Line]]:
-        def figure(name: str) -> Callable[[Row], float | None]:
-            return lambda row: row.get("sources", {}).get(source, {}).get(name)
-
-        return source, "one source", [line("reward", figure("reward")), line("pass@1", figure("pass_at_1"), scores)]
-
-    canaries = [row for row in verdicts if _is_measured(row)]
-    interval = [line(name, figure, canaries) for name, figure in (("difference", "score"), ("low",) * 2, ("high",) * 2)]
-    last = max((row["update"] for row in updates + scores), default=0)
-    for title, note, lines in (
-        ("Reward", "the mean, by update", [line("training", "reward"), line("held-out", "reward", scores)]),
-        *map(of_source, dict.fromkeys(source for row in updates + scores for source in row.get("sources", ()))),
-        ("Distance from the teacher", "KL, in nats a token", [line("", "teacher_kl")]),
-        ("Entropy", "nats a token; near 0 is collapse", [line("", "entropy")]),
-        ("Outcomes", "share of a batch's examples", [share("trained"), share("no_signal"), share("failed")]),
-        ("Episode length", "sampled tokens", [line("", length)]),
-        ("Sampler/learner gap", "nats a token", [line("", "logprob_gap")]),
-        ("Time", "seconds an update", [line("in all", "seconds"), line("learner idle", "idle_seconds")]),
-        ("Feedback", "pieces that each update took", [feedback("used"), feedback("no_signal")]),
-        ("Canaries", "each candidate's feedback less the served version's", interval),
-        ("Latency", "the median seconds of a batch's live replies", [live("latency")]),
-        ("Age of live episodes", "in versions", [live("age")]),
-    ):
-        yield chart(title, note, lines, last)
 
 
 def _shortened(text: str) -> str:

@@ -5,7 +5,6 @@ compared. `may_be_shown` names what a page may have.
 """
 
 import logging
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -54,16 +53,12 @@ def distinct_runs(configs: Sequence[Config]) -> list[Config]:
 
 
 async def read_runs(configs: Sequence[Config]) -> list[ComparedRun]:
-    """Each is named by as much of its folder's path as tells them apart."""
-    shared = os.path.commonpath([Path(config.run.dir).parent for config in configs])
-    folders = [os.path.relpath(config.run.dir, shared) for config in configs]
     runs = []
-    for config, folder in zip(configs, folders, strict=True):
+    for config in configs:
         rows = {(row["update"], row["kind"]): row for row in await _rows_of(config)}
         updates, scores = ([rows[at] for at in sorted(rows) if at[1] == kind] for kind in ("train", "val"))
-        name = folder if folders.count(folder) == 1 else f"{folder} ({config.run.name})"
         keys = dict(_keys_in(msgspec.to_builtins(config, str_keys=True)))
-        runs.append(ComparedRun(name, config.run.seed, keys, updates, scores))
+        runs.append(ComparedRun(_name_of(config, configs), config.run.seed, keys, updates, scores))
     return runs
 
 
@@ -74,6 +69,15 @@ def may_be_shown(key: Key, value: Any) -> bool:
         return not _NAME_OF_A_SECRET.search(key[-1])
     texts = value if isinstance(value, list) else [value]
     return key[-1] in _KNOWN_TEXT and all(isinstance(text, str) and "://" not in text for text in texts)
+
+
+def _name_of(config: Config, configs: Sequence[Config]) -> str:
+    """As much of the end of its folder's path as tells it from the others."""
+    own, others = Path(config.run.dir).parts, [Path(one.run.dir).parts for one in configs if one is not config]
+    for length in range(1, len(own) + 1):
+        if all(other[-length:] != own[-length:] for other in others):
+            return str(Path(*own[-length:]))
+    return config.run.name
 
 
 async def _rows_of(config: Config) -> list[Row]:

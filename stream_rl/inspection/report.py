@@ -75,9 +75,12 @@ def _tiles(updates: list[Row], scores: list[Row]) -> Iterator[Tile]:
     for source, last in scores[-1].get("sources", {}).items() if scores else ():
         own = [row["sources"][source] for row in scores if source in row.get("sources", ())]
         yield Tile(source, _change(own, "pass_at_1", ".0%"), f"pass@1 on {last['tasks']:,} tasks")
-    for role in roles_in(scores or updates):
-        own = [row["roles"][role] for row in scores or updates if role in row.get("roles", ())]
-        yield Tile(role, _change(own, "reward", ".3g"), f"this role's {'held-out' if scores else 'training'} reward")
+    for role in roles_in(updates + scores):
+        held_out, batches = (
+            [row["roles"][role] for row in own if role in row.get("roles", ())] for own in (scores, updates)
+        )
+        kind = "held-out" if held_out else "training"
+        yield Tile(role, _change(held_out or batches, "reward", ".3g"), f"this role's {kind} reward")
     if graded := [row for row in updates if row["reward"] is not None]:
         yield Tile("Training reward", _change(graded, "reward", ".2f"), "first and last batch")
     what = "tasks and live episodes" if any("live" in row for row in updates) else "tasks"

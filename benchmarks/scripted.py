@@ -156,7 +156,7 @@ class Backend:
     async def prune(self, *_: Any) -> None:
         """It keeps no files."""
 
-    save_model = drop = prune
+    save_model = drop = take_over_the_store = prune
     checkpoints = ()
 
     async def checkpoint(self, number: int, wait: bool = True) -> int:

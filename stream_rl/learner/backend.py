@@ -176,6 +176,9 @@ class Backend:
         await self._thread.call(self._start_over)
         return await self.publish(draft)
 
+    async def take_over_the_store(self) -> None:
+        await self._with_store(self._publisher.take_over)
+
     async def prune(self, committed: Version, held: Sequence[Version]) -> None:
         await self._with_store(self._publisher.prune, committed.number, committed.files, *(one.files for one in held))
 

@@ -64,6 +64,7 @@ class Recovery:
         if version is None:
             version = await self._backend.publish(await self._backend.draft(await self._backend.restore(None)))
             self._has_published = True
+        await self._backend.take_over_the_store()
         await self._leader.announce(version)
         await self._reporter.rebuild_metrics(self._leader.log, self._ledger)
 

@@ -63,7 +63,8 @@ async def test_a_run_trains_validates_and_every_service_ends(cluster, tmp_path):
     folder = RunFolder(run.config)
     assert len(list(Path(folder.weights).iterdir())) == 2
     best = max(rows(run, "val")[:-1], key=lambda row: (row["pass_at_1"], row["reward"], row["update"]))["update"]
-    assert {int(path.name) for path in folder.checkpoints.iterdir()} == {best, 4, 5} - {0}
+    thinned = {2 if best == 2 else 3}
+    assert {int(path.name) for path in folder.checkpoints.iterdir()} == thinned | {4, 5}
 
 
 @pytest.mark.slow

@@ -71,6 +71,7 @@ class Backend:
     def __init__(self, disk, connection):
         self.disk, self.connection = disk, connection
         self.weights, self.version, self.saved, self.pinned = 0, 0, None, set()
+        self.deletable = set()
 
     @property
     def checkpoints(self):
@@ -127,6 +128,7 @@ class Backend:
         await self.connection.cross()
         if draft.files:
             self.disk.files[draft.files.folder] = draft.number
+            self.deletable.add(draft.files.folder)
         return draft
 
     async def publish_checkpoint(self, number):
@@ -135,8 +137,12 @@ class Backend:
         self.weights = self.version = 0
         return await self.publish(draft)
 
+    async def take_over_the_store(self):
+        self.deletable = set(self.disk.files)
+
     async def prune(self, committed, held):
         kept = {version.files.folder for version in (committed, *held) if version.files}
+        kept |= self.disk.files.keys() - self.deletable
         self.disk.files = {files: at for files, at in self.disk.files.items() if at > committed.number or files in kept}
 
     async def checkpoint(self, number, wait=True):

@@ -107,6 +107,7 @@ def test_workers_that_follow_lag_or_join_late_all_catch_up_and_the_store_stays_b
     for number, snapshot in enumerate(itertools.islice(drifting(), 11), 1):
         if number == 6:
             publish(Publisher(store, "run", 4), snapshot, number)  # by a learner that died before its commit
+            publisher.take_over()
         publisher.prune(number - 1, previous)
         files = publish(publisher, snapshot, number)
         late = WeightCache(WeightStore(url), tmp_path / "late")
@@ -114,6 +115,16 @@ def test_workers_that_follow_lag_or_join_late_all_catch_up_and_the_store_stays_b
         assert len(store.folders()) <= 6
         previous, chains = files, [*chains, len(files.deltas)]
     assert chains == [0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2] and other.folder in store.folders()
+
+
+def test_a_learner_that_was_replaced_leaves_alone_what_its_successor_published_again(tmp_path):
+    store, snapshot = WeightStore(str(tmp_path)), next(drifting())
+    replaced, successor = Publisher(store, "run", 1), Publisher(store, "run", 1)
+    first = publish(replaced, snapshot, 7)
+    successor.take_over()
+    successor.prune(7, again := publish(successor, snapshot, 7))
+    replaced.prune(7, first)
+    assert store.folders() == [again.folder]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

@@ -3,7 +3,7 @@
 python examples/self_play.py model.name=HuggingFaceTB/SmolLM2-135M-Instruct
 
 The model wins as often as it loses against itself, however well it plays. So the held-out games are against a perfect
-player, from piles that can be won.
+player, from piles that can be won. A model as small as this one learns only to move legally, and always takes 1.
 """
 
 import itertools

@@ -1,6 +1,9 @@
 """One model in two roles: a solver multiplies two numbers, and a checker says whether the solver was right.
 
 python examples/solver_and_checker.py model.name=HuggingFaceTB/SmolLM2-135M-Instruct
+
+Watch each role's reward. A checker that always says no earns much while the solver is mostly wrong, and a model as
+small as this one settles on that.
 """
 
 import random

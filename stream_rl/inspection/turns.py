@@ -6,7 +6,7 @@ A demonstration needs the chat template too, which is loaded when the first one 
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -48,6 +48,12 @@ class Turn(msgspec.Struct, frozen=True, omit_defaults=True):
     """Whether the agent or its template dropped earlier tokens before it, or went back to an earlier branch."""
     correction: bool = False
     """Whether feedback gave it, in the place of the policy's reply."""
+    as_role: str = ""
+    """The part that the policy played in it, if the program named one."""
+
+    @property
+    def speaker(self) -> str:
+        return self.as_role or self.role
 
 
 class TurnReader:
@@ -94,7 +100,8 @@ class TurnReader:
             start = 0 if rewritten else step.keep
             new = [turn for end, turn in self._split(seen[start:]) if start + end > step.keep]
             stopped = bool(reply) and reply[-1] in self._control
-            new.append(Turn("assistant", self._decode(reply[:-1] if stopped else reply), sampled=True))
+            said = self._decode(reply[:-1] if stopped else reply)
+            new.append(Turn("assistant", said, sampled=True, as_role=step.role_name))
             new[0] = replace(new[0], rewrites_history=rewritten)
             turns += new
         return turns
@@ -137,12 +144,14 @@ class TurnReader:
 
         return DemonstrationWriter(load_tokenizer(self._model), disable_thinking=self._disable_thinking)
 
-    def turns_of_text(self, steps: Sequence[tuple[str, str]]) -> list[Turn]:
-        """For steps that were saved as the text of their context and reply."""
+    def turns_of_text(self, steps: Sequence[Mapping[str, str]]) -> list[Turn]:
+        """For steps that were saved as the text of their `context` and `reply`, with any `role`."""
         encoded, length = [], 0
-        for texts in steps:
+        for step in steps:
+            texts = step["context"], step["reply"]
             context, reply = (self._tokenizer.encode(text, add_special_tokens=False).ids for text in texts)
-            encoded.append(TokenStep(length, pack(context, TOKEN), pack(reply, TOKEN), bytes(4 * len(reply)), 0))
+            packed = pack(context, TOKEN), pack(reply, TOKEN), bytes(4 * len(reply))
+            encoded.append(TokenStep(length, *packed, 0, role=step.get("role", "")))
             length += len(context) + len(reply)
         return self.turns(encoded)
 

@@ -28,6 +28,8 @@ from stream_rl.stream.topics import Topics
 from stream_rl.stream.upgrade import has_topic
 
 _Digest = Annotated[str, Meta(pattern="^([0-9a-f]{32})?$")]
+_IN_TRANSIT = 5.0
+"""A reply from a spool says how long it waited there, and not how long its way to the broker then took."""
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.){1,1600}"')
 _WORDS = (re.compile(r"[^\s\"',;=&{}\[\]()\ufffd]+"), re.compile(r"[\w-]+"))
 
@@ -196,8 +198,9 @@ class Erasures:
         if self._by_episode and (asked := self._asked_for(episode, replied)):
             return asked
         if replied.user and self._by_user:
+            began = event_time(record) - replied.seconds - _IN_TRANSIT * (event_time(record) < record.time)
             for erasure in self._by_user.get(digest("user", replied.user), ()):
-                if event_time(record) - replied.seconds <= erasure.time:
+                if began <= erasure.time:
                     return erasure.request.id
         return None
 

@@ -179,6 +179,7 @@ async def test_what_comes_later_is_erased_too_but_for_new_conversations_and_othe
         new = traffic.reply("new", at=20, user="ann")
         traffic.reply("old", user="ann", id="chatcmpl-continued")
         traffic.reply("spooled", user="ann", id="chatcmpl-spooled", key=stamp(0, delay=15))
+        traffic.reply("slowly sent", user="ann", key=stamp(1, delay=8))
         traffic.feedback("chatcmpl-continued"), traffic.feedback("old")
         rating = traffic.feedback("new")
         eraser.wake()

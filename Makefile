@@ -8,7 +8,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses $(WORKERS)
 LONG_PYTEST := $(PYTEST) --dist loadgroup --no-loadscope-reorder
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt
 
-.PHONY: install demo demo-live test test-all test-slow test-vllm test-compose chaos simulate gpu-check gpu-wheels bench-trl lint generated pins
+.PHONY: install demo demo-live test test-all test-slow test-vllm test-compose test-harbor chaos simulate gpu-check gpu-wheels bench-trl lint generated pins
 
 install: .venv/installed
 
@@ -23,11 +23,11 @@ test: .venv/installed-dev
 	$(PYTEST) --dist worksteal -m "not slow" $(ARGS)
 
 # The slow and the vLLM tests are one run, so that neither leaves a core idle as it ends.
-test-all: test .venv-vllm/installed
-	$(LONG_PYTEST) --override-ini 'norecursedirs=.* compose' -m "slow or vllm" $(ARGS)
+test-all: test .venv-vllm/installed .venv-verifiers/installed
+	$(LONG_PYTEST) --override-ini 'norecursedirs=.* compose harbor' -m "slow or vllm" $(ARGS)
 
 # The real model, a short form of chaos, the compose stack's services, and whatever else starts many processes.
-test-slow: .venv/installed-dev
+test-slow: .venv/installed-dev .venv-verifiers/installed
 	$(LONG_PYTEST) -m slow $(ARGS)
 
 test-vllm: .venv/installed-dev .venv-vllm/installed
@@ -36,6 +36,10 @@ test-vllm: .venv/installed-dev .venv-vllm/installed
 # It needs a Docker engine, and builds the image.
 test-compose: .venv/installed-dev
 	$(BIN)/pytest tests/compose $(ARGS)
+
+# It needs a Docker engine too.
+test-harbor: .venv/installed-dev .venv-harbor/installed
+	$(BIN)/pytest tests/harbor $(ARGS)
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos $(ARGS)
@@ -104,4 +108,17 @@ $(BIN)/uv:
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-trl
 	$(BIN)/uv pip install --quiet --python .venv-trl/bin/python --requirement benchmarks/peers/requirements.txt \
 		--requirement tests/vllm/requirements.txt --override tests/vllm/overrides.txt
+	@touch $@
+
+# Each episode imports these packages anew, so they are compiled once here.
+.venv-verifiers/installed: examples/verifiers/requirements.txt tests/verifiers/constraints.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-verifiers
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-verifiers/bin/python \
+		--requirement examples/verifiers/requirements.txt --constraint tests/verifiers/constraints.txt
+	@touch $@
+
+# uv finds or downloads the Python that Harbor needs. HARBOR_PYTHON names another.
+.venv-harbor/installed: examples/harbor/requirements.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(or $(HARBOR_PYTHON),3.12) .venv-harbor
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-harbor/bin/python --requirement $<
 	@touch $@

@@ -24,12 +24,13 @@ from harbor.trial.trial import Trial
 TERMINUS = {"max_turns": 6, "enable_summarize": False, "record_terminal_session": False}
 
 # It waits on a pipe that only this process holds, so it also runs after a SIGKILL. Docker may then still be creating
-# a container, hence the pause. Harbor starts the name of each Compose project with that of the trial.
+# a container, hence the pause. Harbor starts the name of each Compose project and image with that of the trial.
 CLEAN_UP = """
 read ended || sleep 2
 for project in "$1__env" $(docker compose ls --all --quiet --filter "name=$1__verifier"); do
-  docker compose --project-name "$project" down --timeout 0 --volumes --rmi local
+  docker compose --project-name "$project" down --timeout 0 --volumes
 done
+docker image ls --format '{{.Repository}}' "$1__*" | xargs docker image rm
 rm -rf "$2"
 """
 

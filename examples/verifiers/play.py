@@ -86,7 +86,7 @@ def main() -> None:
     parser.add_argument("config", type=Path)
     parser.add_argument("--list", type=int, metavar="TASKS")
     given = parser.parse_args()
-    env = load_environment(resolve_env_config(tomllib.loads(given.config.read_text())))
+    env = load_environment(resolve_env_config(tomllib.loads(given.config.read_text("utf-8-sig"))))
     if given.list is None:
         row, parent = json.load(sys.stdin), leave_the_process_group()
         print(json.dumps(asyncio.run(play_until_killed(env, row, parent))))

@@ -11,4 +11,4 @@ agent: {command: [../../.venv-verifiers/bin/python, play.py, env.toml]}
 # Each episode starts two Python processes, so only one group plays at a time.
 rollout: {workers: 1, group_size: 8, concurrency: 8, max_staleness: 1, max_response_length: 64}
 algorithm: {name: grpo}
-train: {updates: 12, groups_per_update: 4, lr: 2.0e-5}
+train: {updates: 8, groups_per_update: 2, lr: 2.0e-5}

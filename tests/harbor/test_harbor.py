@@ -101,8 +101,19 @@ async def test_a_broken_task_is_an_error_and_no_reward(command, folder, file, te
     assert episode.ending.reason == EndReason.ENV_ERROR and cause in episode.ending.error
 
 
-@pytest.mark.parametrize("once_it_has", ["image", "container"])
+async def test_a_container_that_dies_is_an_error_and_no_reward(command, folder):
+    before = listed("container")
+    async with running(playing(command, folder, *[typing("touch typed", done=False)] * 6)) as (episode,):
+        await until(lambda: listed("container") - before or episode.done())
+        (name,) = listed("container") - before
+        await until(lambda: episode.done() or not subprocess.call(["docker", "exec", name, "test", "-e", "typed"]))
+        subprocess.check_call(["docker", "kill", name])
+        assert (await episode)[0].ending.reason == EndReason.ENV_ERROR
+
+
+@pytest.mark.parametrize("once_it_has", ["image", "network", "container"])
 async def test_a_killed_episode_leaves_nothing(command, folder, once_it_has):
+    (folder / "environment" / "docker-compose.yaml").unlink()  # like most tasks, it then gets a network
     before = listed(once_it_has)
     async with running(playing(command, folder, *[typing("sleep 300", done=False)] * 6)) as (episode,):
         await until(lambda: listed(once_it_has) - before or episode.done())

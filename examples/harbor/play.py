@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 os.environ["HARBOR_TELEMETRY"] = "off"
-os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or importing LiteLLM downloads a price list
+os.environ["LITELLM_OFFLINE_MODE"] = "true"  # or LiteLLM downloads a price list, among other things
 
 from harbor.models.trial.config import AgentConfig, TaskConfig, TrialConfig
 from harbor.models.trial.error_policy import ERROR_POLICIES

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import select
+import socket
 
 from tests.support import ROOT, missing
 
@@ -14,5 +16,10 @@ def on_loopback_only(recipe, folder, monkeypatch, *path):
     (refused := folder / "refused").touch()
     monkeypatch.setenv("REFUSED", str(refused))
     path = os.pathsep.join(map(str, [ROOT / "tests" / "support" / "loopback_only", *path]))
-    yield ["env", f"PYTHONPATH={path}", str(python), str(ROOT / "examples" / recipe / "play.py")]
+    # Native code, such as LiteLLM's downloader, passes Python's hooks. It does obey a proxy, which here never answers.
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        proxies = [f"{name}=http://127.0.0.1:{proxy.getsockname()[1]}" for name in ("HTTPS_PROXY", "https_proxy")]
+        monkeypatch.setenv("no_proxy", "docker.io")  # Docker's client may sign in there to fetch a base image
+        yield ["env", f"PYTHONPATH={path}", *proxies, str(python), str(ROOT / "examples" / recipe / "play.py")]
+        assert not select.select([proxy], [], [], 0)[0], "something called the proxy"
     assert refused.read_text() == ""

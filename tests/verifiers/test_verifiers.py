@@ -36,7 +36,7 @@ def troubled(command, tmp_path):
 def test_it_trains_on_the_tasks_that_it_lists(command, tmp_path):
     command = [*command, str(RECIPE / "env.toml")]
     named = load_config(RECIPE / "train.yaml").agent.command
-    assert [Path(word).resolve() for word in named] == [Path(word).resolve() for word in command[2:]]
+    assert [Path(word).resolve() for word in named] == [Path(word).resolve() for word in command[-3:]]
     (tasks := tmp_path / "tasks.jsonl").write_bytes(subprocess.check_output([*command, "--list", "1"]))
     parrot = save_parrot(tmp_path / "parrot", [f"It is {json.loads(tasks.read_text())['answer']}.", "It is 7."])
     settings = [f"run.dir={tmp_path}/run", f"model.name={parrot}", "broker=memory", f"data.train={tasks}"]

@@ -7,6 +7,7 @@ into the container, which needs no route to the model. It runs in a Python envir
 import asyncio
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -65,7 +66,9 @@ async def play(folder: Path, scratch: Path) -> dict[str, Any]:
 
 def main() -> None:
     folder = Path(__file__).parent / json.load(sys.stdin)["folder"]
-    scratch = Path(tempfile.mkdtemp(prefix="stream-rl-trial-"))
+    # Its name becomes an image's, in which Docker refuses some of the underscores that mkdtemp draws.
+    scratch = Path(tempfile.gettempdir(), f"stream-rl-trial-{secrets.token_hex(8)}")
+    scratch.mkdir(mode=0o700)
     tempfile.tempdir = str(scratch)  # Harbor's own temporary files go with it
     clean_up = ["sh", "-c", CLEAN_UP, "sh", scratch.name, scratch]
     unread = subprocess.DEVNULL  # after a kill nobody reads our pipes, and a write to one would end Docker's client

@@ -16,7 +16,7 @@ class LargerNumberData(vf.TaskData):
 class LargerNumberTask(vf.Task[LargerNumberData]):
     @vf.reward(weight=1.0)
     async def correct(self, trace: vf.Trace) -> float:
-        return float(re.findall(r"\d+", trace.last_reply) == [self.data.answer])
+        return float(re.findall(r"\d+", trace.last_reply)[-1:] == [self.data.answer])
 
 
 class LargerNumberTaskset(vf.Taskset[LargerNumberTask]):
@@ -26,5 +26,5 @@ class LargerNumberTaskset(vf.Taskset[LargerNumberTask]):
         draw = random.Random(0)
         while True:
             a, b = draw.sample(range(10, 100), 2)
-            prompt = f"Which is larger, {a} or {b}? Reply with that number alone."
+            prompt = f"Which is larger, {a} or {b}? End your reply with that number."
             yield LargerNumberTask(LargerNumberData(prompt=prompt, answer=str(max(a, b))), self.config.task)

@@ -41,7 +41,10 @@ def _fault_in(episode: Episode, vocabulary: int) -> str:
         return f"the token id {tokens.max()}, and the model has {vocabulary:,} tokens"
     if not np.isfinite(np.frombuffer(b"".join(step.logprobs for step in episode.steps), LOGPROB)).all():
         return "a log-probability that is not finite"
-    rewards = [episode.ending.reward, *(step.reward for step in episode.steps)]
+    roles = {step.role_name for step in episode.steps}
+    if not all(map(episode.ending.has_reward_for, roles)):
+        return "a reply whose role has no reward"
+    rewards = [episode.ending.reward, *map(episode.ending.reward_of, roles), *(step.reward for step in episode.steps)]
     if not all(math.isfinite(reward) and abs(reward) < _LARGEST_REWARD for reward in rewards):
         return "a reward that is not finite, or is too large to compute with"
     return ""

@@ -49,6 +49,8 @@ class Disk:
     def __init__(self):
         self.checkpoints, self.damaged, self.files, self.serials = {0: 0}, set(), {}, itertools.count()
         self.endings, self.losses = {}, 0
+        self.trained = []
+        """The group, the try and the ending of each episode that any update or redo was given."""
 
     def holds(self, files):
         return files is None or files.folder in self.files
@@ -71,6 +73,7 @@ class Backend:
     def __init__(self, disk, connection):
         self.disk, self.connection = disk, connection
         self.weights, self.version, self.saved, self.pinned = 0, 0, None, set()
+        self.deletable = set()
 
     @property
     def checkpoints(self):
@@ -112,6 +115,7 @@ class Backend:
     async def update(self, batch, hyper, number, first=None):
         await asyncio.sleep(0.05)
         self.version = number
+        self.disk.trained += [(e.group, one.pointer.of, one.ending) for e in batch if e.group for one in e.episodes]
         signals = [bool(example.episodes) and has_signal(example.logged_id) for example in batch]
         if any(signals):
             self.weights = trained(self.weights, [described(example) for example in batch])
@@ -127,6 +131,7 @@ class Backend:
         await self.connection.cross()
         if draft.files:
             self.disk.files[draft.files.folder] = draft.number
+            self.deletable.add(draft.files.folder)
         return draft
 
     async def publish_checkpoint(self, number):
@@ -135,8 +140,12 @@ class Backend:
         self.weights = self.version = 0
         return await self.publish(draft)
 
+    async def take_over_the_store(self):
+        self.deletable = set(self.disk.files)
+
     async def prune(self, committed, held):
         kept = {version.files.folder for version in (committed, *held) if version.files}
+        kept |= self.disk.files.keys() - self.deletable
         self.disk.files = {files: at for files, at in self.disk.files.items() if at > committed.number or files in kept}
 
     async def checkpoint(self, number, wait=True):
@@ -228,7 +237,7 @@ class Runner:
     def opened(self):
         return contextlib.nullcontext(self)
 
-    async def run(self, task, dialogue, on_step, *, continuing):
+    async def run(self, task, dialogue, on_step, *, continuing, is_trained):
         if continuing and task["kind"] == "not replayable":
             raise CannotContinueError("its environment is not replayable")
         await asyncio.sleep(self.rng.choice([0, 3]) if task["kind"] == "slow" else 0)

@@ -5,23 +5,27 @@ import logging
 import os
 import re
 import time
+import urllib.parse
+import urllib.request
 from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from stream_rl.inference.base import SamplerError
 from stream_rl.inference.completions import ChatReply, reply_in
 from stream_rl.runtime.errors import InputError, OutOfCreditError, StreamRLError, describe
-from stream_rl.runtime.providers import is_out_of_credit, wait_asked_in
+from stream_rl.runtime.providers import OPENAI, certificates, is_out_of_credit, wait_asked_in
 from stream_rl.runtime.retrying import retry
+from stream_rl.runtime.urls import is_http_url
 from stream_rl.tools.formats.reasoning import seems_opened
 
 if TYPE_CHECKING:
-    import openai
+    import aiohttp
 
 _TRIES = 7
 _LONGEST_WAIT = 20.0
 _REQUEST_DEADLINE = 1800.0
 _RATE_LIMIT_DEADLINE = 1800.0
+_ACCOUNT = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
 _RELAYED_STATUS = re.compile(r'\s*\{\s*"error"\s*:\s*\{.*?"code"\s*:\s*"?([45]\d\d)\b', re.DOTALL)
 _NEUTRAL = {"store": False, "top_p": 1, "temperature": 1}
 """What the chat API assumes of a request that lacks these. They are sent, because other servers assume otherwise."""
@@ -59,8 +63,8 @@ class ChatEndpoint:
     """Retries what may pass. A wrong address, key or model would fail every episode, so that raises instead."""
 
     def __init__(self, base_url: str | None, api_key: str | None, parameters: Mapping[str, Any]) -> None:
-        self._base_url = base_url or os.environ.get("OPENAI_BASE_URL") or None
-        if self._base_url and not self._base_url.startswith(("http://", "https://")):
+        self._base_url = (base_url or os.environ.get("OPENAI_BASE_URL") or OPENAI).rstrip("/")
+        if not is_http_url(self._base_url):
             raise InputError(
                 f"base_url must start with http:// or https://, as in http://127.0.0.1:8000/v1: {self._base_url}"
             )
@@ -75,25 +79,30 @@ class ChatEndpoint:
         self._limited_since: float | None = None
         self.opens_reasoning = False
         """Whether a reply has closed reasoning that it never opened, which shows that the server's template does."""
-        self._client: openai.AsyncOpenAI
+        self._session: aiohttp.ClientSession
 
     @contextlib.asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
-        import openai  # it takes a second, which `import stream_rl` should not
+        """The `openai` client would spend three times as long on a call as all the rest of an episode's step."""
+        import aiohttp  # `import stream_rl` should not wait for it
 
-        async with openai.AsyncOpenAI(
-            base_url=self._base_url,
-            api_key=self._key or "none",  # the client insists on one, and `_post` leaves it out again
-            timeout=openai.Timeout(_REQUEST_DEADLINE, connect=15),
-            max_retries=0,
-            http_client=openai.DefaultAioHttpClient(),  # the default client slows down under hundreds of episodes
-        ) as self._client:
+        url = urllib.parse.urlsplit(self._base_url)
+        headers = {"Authorization": f"Bearer {self._key.strip()}"} if self._key else {}
+        if self._base_url == OPENAI:
+            headers |= {name: os.environ[variable] for name, variable in _ACCOUNT.items() if variable in os.environ}
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=certificates()),
+            timeout=aiohttp.ClientTimeout(_REQUEST_DEADLINE, sock_connect=15),
+            headers=headers,
+            # With `trust_env`, each call would look the proxy up again, on a thread.
+            proxy=None if urllib.request.proxy_bypass(url.netloc) else urllib.request.getproxies().get(url.scheme),
+        ) as self._session:
             yield
 
     @property
     def address(self) -> tuple[str, str, str]:
         """The base URL, key and model, for a program that brings its own client."""
-        return str(self._client.base_url).rstrip("/"), self._key or "none", self._parameters["model"]
+        return self._base_url, self._key or "none", self._parameters["model"]
 
     async def complete(
         self, messages: Sequence[Mapping[str, Any]], max_tokens: int, tools: Sequence[Any] = ()
@@ -117,7 +126,7 @@ class ChatEndpoint:
             raise error
         if (needless := next((key for key in named if body[key] == _NEUTRAL[key]), None)) is None:
             settings = " and ".join(f"{key} {body[key]}" for key in named)
-            raise InputError(f"{self._client.base_url} does not take {settings}: {error}") from None
+            raise InputError(f"{self._base_url} does not take {settings}: {error}") from None
         self._parameters.pop(needless, None)
 
     async def _request(self, body: dict[str, Any]) -> ChatReply:
@@ -141,30 +150,28 @@ class ChatEndpoint:
         except _UnreachableError as error:
             if self._has_answered:
                 raise
-            raise StreamRLError(f"Cannot reach {self._client.base_url} ({error}). Check base_url.") from None
+            raise StreamRLError(f"Cannot reach {self._base_url} ({error}). Check base_url.") from None
         self._has_answered, self._limited_since = True, None
         reply = reply_in(answer)
         self.opens_reasoning |= seems_opened(reply.text)
         return reply
 
     async def _post(self, body: dict[str, Any]) -> str:
-        """The typed `create` would refuse a server's own parameters, and take any JSON at all for a completion."""
-        import openai
+        import aiohttp
 
-        headers = {} if self._key else {"Authorization": openai.omit}
         try:
-            raw = await self._client.post("/chat/completions", body=body, cast_to=bytes, options={"headers": headers})
-        except openai.APIConnectionError as error:
-            raise _UnreachableError(f"the server gave no answer: {describe(error.__cause__ or error)}") from error
-        except openai.APIStatusError as error:
-            raise self._explain(error.status_code, error.response.text, error.response.headers) from None
-        answer = raw.decode(errors="replace")
+            async with self._session.post(f"{self._base_url}/chat/completions", json=body) as sent:
+                answer = await sent.text("utf-8", errors="replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _UnreachableError(f"the server gave no answer: {describe(error)}") from None
+        if not 200 <= sent.status < 300:
+            raise self._explain(sent.status, answer, sent.headers)
         if relayed := _RELAYED_STATUS.match(answer):  # some proxies answer 200, with the real status in the body
             raise self._explain(int(relayed[1]), answer, {})
         return answer
 
     def _explain(self, status: int, text: str, headers: Mapping[str, str]) -> StreamRLError:
-        answer, url = f"the server answered {status}: {text[:300]}", self._client.base_url
+        answer, url = f"the server answered {status}: {text[:300]}", self._base_url
         if is_out_of_credit(status, text):
             return OutOfCreditError(
                 f"The account at {url} has no quota or credit left, so no score can be had: {answer}"

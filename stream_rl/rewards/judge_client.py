@@ -4,10 +4,8 @@ An outage is waited out, a refusal is about the episode, and an account without 
 is an error of the one episode.
 """
 
-import functools
 import os
 import re
-import ssl
 import urllib.parse
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -15,12 +13,11 @@ from typing import Annotated, Any
 import msgspec
 
 from stream_rl.runtime.errors import InputError, OutOfCreditError, StreamRLError, describe
-from stream_rl.runtime.providers import is_out_of_credit, wait_asked_in
+from stream_rl.runtime.providers import OPENAI, certificates, is_out_of_credit, wait_asked_in
 from stream_rl.runtime.retrying import retry
 from stream_rl.runtime.urls import is_http_url
 from stream_rl.tools.formats.reasoning import seems_opened, split_reasoning
 
-_OPENAI = "https://api.openai.com/v1"
 _TOO_LONG = ("length", "max_tokens", "model_length")
 _BROKEN_OFF = ("error", "abort")
 _FILTERED = ("content_filter", "refusal", "safety", "prohibited_content")
@@ -78,7 +75,7 @@ async def _post(body: dict[str, Any], base_url: str | None, key_variable: str) -
     """Other errors are not chained to ours, because they may quote the key."""
     import httpx
 
-    url = endpoint_at(base_url or os.environ.get("OPENAI_BASE_URL") or _OPENAI)
+    url = endpoint_at(base_url or os.environ.get("OPENAI_BASE_URL") or OPENAI)
     key = os.environ.get(key_variable, "").strip()
     key_name = f"The judge's key, the variable {key_variable},"
     if not (key.isascii() and key.isprintable()):
@@ -90,7 +87,7 @@ async def _post(body: dict[str, Any], base_url: str | None, key_variable: str) -
 
     try:
         # A client belongs to one event loop, and connecting takes little time beside a verdict, so none is kept.
-        async with httpx.AsyncClient(verify=_certificates(), timeout=httpx.Timeout(600, connect=15)) as client:
+        async with httpx.AsyncClient(verify=certificates(), timeout=httpx.Timeout(600, connect=15)) as client:
             headers = {"Authorization": f"Bearer {key}"} if key else {}
             response = await client.post(url.geturl(), json=body, headers=headers, follow_redirects=True)
     except httpx.RequestError as error:
@@ -149,11 +146,3 @@ def endpoint_at(base_url: str) -> urllib.parse.SplitResult:
     if "@" in url.netloc:
         raise InputError("The judge's base_url is saved, so it cannot hold a password. Use api_key_variable.")
     return url._replace(path=f"{url.path.rstrip('/')}/chat/completions")
-
-
-@functools.cache
-def _certificates() -> ssl.SSLContext:
-    """Loading them takes tens of milliseconds, which each new client would spend again."""
-    import httpx
-
-    return httpx.create_ssl_context()

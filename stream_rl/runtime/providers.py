@@ -1,13 +1,24 @@
-"""Reads what the providers of models say when they turn a request away."""
+"""What all clients of a model's provider share: how to trust it, and what it says when it turns a request away."""
 
 import contextlib
 import email.utils
+import functools
 import re
+import ssl
 import time
 from collections.abc import Mapping
 
+OPENAI = "https://api.openai.com/v1"
 _OUT_OF_CREDIT = re.compile(r"insufficient[_ ](quota|balance|credit|funds)|credit balance|billing.hard.limit", re.I)
 _LONGEST_WAIT = 120.0
+
+
+@functools.cache
+def certificates() -> ssl.SSLContext:
+    """Loading them takes tens of milliseconds, which each new client would spend again."""
+    import httpx
+
+    return httpx.create_ssl_context()
 
 
 def is_out_of_credit(status: int, answer: str) -> bool:

@@ -38,8 +38,8 @@ from stream_rl.rollout.demonstration import correction_tokens
 from stream_rl.rollout.dialogue import Limits, TokenPolicy
 from stream_rl.rollout.episode import EpisodeRunner, OnStep
 from stream_rl.runtime.processes import Child
-from stream_rl.stream.ledger_events import Probe, Version
 from stream_rl.stream.topics import ensure_topics
+from stream_rl.stream.versions import Probe, Version
 from stream_rl.tools.formats.replies import ParsedReply
 from stream_rl.worker.loop import Worker
 

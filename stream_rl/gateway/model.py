@@ -26,10 +26,10 @@ from stream_rl.runtime.errors import InputError, StreamRLError
 from stream_rl.runtime.retrying import Reminder
 from stream_rl.stream.connection import through_outages
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.ledger_events import Version
 from stream_rl.stream.promotion import UPSTREAM_VERSION
 from stream_rl.stream.resuming import NO_UPSTREAM
 from stream_rl.stream.topics import Topics
+from stream_rl.stream.versions import Version
 from stream_rl.weights.store import BadWeightsError, StoreError
 
 _RETRY_DELAY, _LONGEST_DELAY = 1.0, 30.0

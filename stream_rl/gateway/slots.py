@@ -11,7 +11,7 @@ from pathlib import Path
 from stream_rl.inference.base import Reply, Request, Sampler, SamplerError
 from stream_rl.inference.swapper import Fetch, Swapper
 from stream_rl.runtime.concurrency import run_beside
-from stream_rl.stream.ledger_events import Version, WeightFiles
+from stream_rl.stream.versions import Version, WeightFiles
 from stream_rl.weights.store import BadWeightsError
 
 LONGEST_DRAIN = 300.0

@@ -17,7 +17,7 @@ from stream_rl.config.run_folder import RunFolder
 from stream_rl.inference.base import LoadRefusedError, Sampler
 from stream_rl.runtime.concurrency import CallThread
 from stream_rl.runtime.errors import StreamRLError
-from stream_rl.stream.ledger_events import Version, WeightFiles
+from stream_rl.stream.versions import Version, WeightFiles
 from stream_rl.weights.cache import WeightCache, own_folder
 from stream_rl.weights.probe import ProbeError, check_probe
 from stream_rl.weights.store import WeightStore

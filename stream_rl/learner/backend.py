@@ -21,7 +21,8 @@ from stream_rl.runtime.concurrency import CallThread, in_thread, start_thread
 from stream_rl.runtime.errors import StreamRLError
 from stream_rl.runtime.retrying import Reminder, retry
 from stream_rl.stream.examples import Example
-from stream_rl.stream.ledger_events import Probe, Updated, Version
+from stream_rl.stream.ledger_events import Updated
+from stream_rl.stream.versions import Probe, Version
 from stream_rl.update.checkpoints import Checkpoints, Collect
 from stream_rl.update.constraints import screen_grammars
 from stream_rl.update.export import write_model

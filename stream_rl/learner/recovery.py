@@ -28,10 +28,11 @@ from stream_rl.learner.requests import RequestReader
 from stream_rl.learner.retraction import Retractor
 from stream_rl.learner.retraining import Retrainer
 from stream_rl.stream.leadership import Leadership
-from stream_rl.stream.ledger_events import RolledBack, RunState, Updated, Verdict, Version
+from stream_rl.stream.ledger_events import RolledBack, RunState, Updated, Verdict
 from stream_rl.stream.promotion import UPSTREAM_VERSION
 from stream_rl.stream.requests import Retract, RollBack
 from stream_rl.stream.retraction import is_among, numbers_in, spans_of
+from stream_rl.stream.versions import Version
 from stream_rl.update.checkpoints import DamagedCheckpointError
 from stream_rl.update.hyperparameters import Hyperparameters
 

@@ -14,8 +14,9 @@ from typing import NamedTuple, NoReturn
 from stream_rl.broker.log import FencedError, Log, Message, OutageError, RecordsGoneError, Writer
 from stream_rl.broker.ordered import OrderedWriter
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.ledger_events import LEDGER, SNAPSHOT_KEY, LedgerEvent, RunOpened, RunSnapshot, Version
+from stream_rl.stream.ledger_events import LEDGER, SNAPSHOT_KEY, LedgerEvent, RunOpened, RunSnapshot
 from stream_rl.stream.topics import Topics
+from stream_rl.stream.versions import Version
 
 _SUCCESSOR_GRACE = 3.0
 _WATCH_EVERY = 10.0

@@ -32,7 +32,6 @@ from stream_rl.stream.ledger_events import (
     Updated,
     Validated,
     Verdict,
-    Version,
 )
 from stream_rl.stream.promotion import UPSTREAM_VERSION, gate_after, gate_after_opening
 from stream_rl.stream.retraction import numbers_in, spans_of
@@ -40,6 +39,7 @@ from stream_rl.stream.snapshots import newest_snapshot, oldest_snapshot
 from stream_rl.stream.source_states import DeadLettersState, TasksState
 from stream_rl.stream.topics import Topics
 from stream_rl.stream.traffic_state import FeedbackState
+from stream_rl.stream.versions import Version
 
 _RECENT_UPDATES = 5
 _FAILURE_REASONS = 100

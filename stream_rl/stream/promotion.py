@@ -12,7 +12,6 @@ from stream_rl.stream.ledger_events import (
     CanaryStarted,
     GateState,
     LedgerEvent,
-    Probe,
     Retracting,
     Revalidated,
     RolledBack,
@@ -21,8 +20,8 @@ from stream_rl.stream.ledger_events import (
     Updated,
     Validated,
     Verdict,
-    Version,
 )
+from stream_rl.stream.versions import Probe, Version
 
 UPSTREAM_VERSION = Version(UPSTREAM, None, Probe([], [], ""))
 _LARGEST_BUDGET = 64 * FIRST_BUDGET

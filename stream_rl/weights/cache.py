@@ -10,7 +10,7 @@ import filelock
 import numpy as np
 
 from stream_rl.runtime.storage import checksum
-from stream_rl.stream.ledger_events import Delta, WeightFiles
+from stream_rl.stream.versions import Delta, WeightFiles
 from stream_rl.weights import delta
 from stream_rl.weights.store import DELTA_FILE, BadWeightsError, WeightStore
 

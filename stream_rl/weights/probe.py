@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 
-from stream_rl.stream.ledger_events import Probe
+from stream_rl.stream.versions import Probe
 from stream_rl.weights.store import BadWeightsError
 
 # On the mean gap. Random tokens are used because their log-probabilities move most when weights do.

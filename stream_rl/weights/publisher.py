@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Mapping
 
 from stream_rl.runtime.storage import checksum
-from stream_rl.stream.ledger_events import Delta, WeightFiles
+from stream_rl.stream.versions import Delta, WeightFiles
 from stream_rl.weights import delta
 from stream_rl.weights.snapshot import Snapshot
 from stream_rl.weights.store import DELTA_FILE, WeightStore

@@ -11,7 +11,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from stream_rl.runtime.errors import InputError, StreamRLError, describe
 from stream_rl.runtime.storage import parts_of, sync
-from stream_rl.stream.ledger_events import WeightFiles
+from stream_rl.stream.versions import WeightFiles
 
 DELTA_FILE = "delta.safetensors"
 _PLAIN_NAME = re.compile(r"\w[\w.-]*")

@@ -20,7 +20,7 @@ from stream_rl.launcher.summary import before_and_after, summarize
 from stream_rl.rollout import user_code
 from stream_rl.rollout.program import Program
 from stream_rl.runtime.errors import StreamRLError
-from stream_rl.stream import events, ledger_events
+from stream_rl.stream import events, ledger_events, versions
 from stream_rl.stream.canary import Canary, Vote
 from stream_rl.stream.erasures import ERASURES, Erase, Erased, Erasing, ErasureDone, digest
 from stream_rl.stream.events import Try
@@ -37,9 +37,7 @@ from tests.support.batches import Experiment, random_batch, weights_of
 from tests.support.models import tiny_model
 
 GOLDEN = ROOT / "tests" / "golden"
-FILES = ledger_events.WeightFiles(
-    "run-000001-abc", {"model.safetensors": "00ff"}, [ledger_events.Delta("run-2-d", "01", "02")]
-)
+FILES = versions.WeightFiles("run-000001-abc", {"model.safetensors": "00ff"}, [versions.Delta("run-2-d", "01", "02")])
 STORED = {"one_denominator": True}
 """What the hyperparameters of an update gain if it was stored before schema 3."""
 SAMPLES = {

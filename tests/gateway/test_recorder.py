@@ -16,9 +16,10 @@ from stream_rl.gateway.metrics import GatewayMetrics
 from stream_rl.gateway.recorder import PATIENCE, Recorder
 from stream_rl.gateway.spool import SpoolFolder
 from stream_rl.runtime.errors import StreamRLError
-from stream_rl.stream.ledger_events import LEDGER, Probe, RunOpened, Version
+from stream_rl.stream.ledger_events import LEDGER, RunOpened
 from stream_rl.stream.live_events import Stamp
 from stream_rl.stream.topics import Topics
+from stream_rl.stream.versions import Probe, Version
 from tests.gateway.support import Link, records_in
 from tests.support.cluster import running, until
 

@@ -11,8 +11,9 @@ from stream_rl.episodes import LOGPROB, TOKEN
 from stream_rl.model.loading import load_model
 from stream_rl.model.lora import add_adapters, companion_files, trained_parameters, weights_file
 from stream_rl.runtime.storage import checksum
-from stream_rl.stream.ledger_events import LEDGER, CanaryStarted, RunOpened, Updated, Verdict, Version, WeightFiles
+from stream_rl.stream.ledger_events import LEDGER, CanaryStarted, RunOpened, Updated, Verdict
 from stream_rl.stream.topics import ensure_topics
+from stream_rl.stream.versions import Version, WeightFiles
 from stream_rl.weights.probe import make_probe
 from stream_rl.weights.store import WeightStore
 from tests.gateway.support import Served, say

@@ -19,9 +19,9 @@ from stream_rl.stream.ledger_events import (
     Updated,
     Validated,
     Verdict,
-    WeightFiles,
 )
 from stream_rl.stream.scores import Scores
+from stream_rl.stream.versions import WeightFiles
 from tests.inspection.traffic import STEP, TOPICS, Traffic, example
 from tests.support.events import version
 

@@ -23,9 +23,10 @@ from stream_rl.launcher.promotion_watch import PromotionWatch
 from stream_rl.launcher.summary import summarize
 from stream_rl.learner.metrics import LearnerMetrics
 from stream_rl.stream.canary import Vote
-from stream_rl.stream.ledger_events import CanaryStarted, RunOpened, Skipped, Updated, Verdict, WeightFiles
+from stream_rl.stream.ledger_events import CanaryStarted, RunOpened, Skipped, Updated, Verdict
 from stream_rl.stream.rows import metrics_row
 from stream_rl.stream.traffic_state import TrafficProgress
+from stream_rl.stream.versions import WeightFiles
 from stream_rl.telemetry.trackers import tracking
 from tests.inspection.test_feedback_status import samples
 from tests.launcher.test_console import Screen

@@ -12,8 +12,9 @@ from stream_rl.inspection.canary_audit import CanaryRecount
 from stream_rl.stream.canary import Canary, Vote
 from stream_rl.stream.imitation import Imitation
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.ledger_events import CanaryStarted, Probe, RunOpened, Updated, Verdict, Version, WeightFiles
+from stream_rl.stream.ledger_events import CanaryStarted, RunOpened, Updated, Verdict
 from stream_rl.stream.traffic_state import TrafficProgress
+from stream_rl.stream.versions import Probe, Version, WeightFiles
 from tests.learner.made_up import MAX_DROP, share_promoted
 
 UPSTREAMS, BATCH = 0.92, 32

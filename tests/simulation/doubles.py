@@ -12,7 +12,7 @@ from stream_rl.episodes import Ending, EndReason, TokenStep, tokens_of
 from stream_rl.inference.base import Reply
 from stream_rl.rollout.episode import CannotContinueError
 from stream_rl.runtime.errors import InputError
-from stream_rl.stream.ledger_events import Probe, Version, WeightFiles
+from stream_rl.stream.versions import Probe, Version, WeightFiles
 from stream_rl.tools.formats.replies import ParsedReply
 from stream_rl.update.checkpoints import DamagedCheckpointError
 from stream_rl.update.updater import UpdateResult

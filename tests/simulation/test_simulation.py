@@ -25,9 +25,10 @@ from stream_rl.stream.canary import Canary
 from stream_rl.stream.inbox import Inbox
 from stream_rl.stream.leadership import Leadership
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.ledger_events import CanaryStarted, GateState, Probe, RolledBack, Verdict, Version
+from stream_rl.stream.ledger_events import CanaryStarted, GateState, RolledBack, Verdict
 from stream_rl.stream.requests import Requests
 from stream_rl.stream.snapshots import trim
+from stream_rl.stream.versions import Probe, Version
 from stream_rl.worker.claims import Claim
 from stream_rl.worker.partition import Partition
 from tests.simulation.spools import Spool

@@ -3,7 +3,7 @@
 from stream_rl.episodes import LOGPROB, TOKEN, Ending, EndReason, Sampling, TokenStep, pack
 from stream_rl.stream.events import EpisodeEnded, Group, Position, Round, StepTaken
 from stream_rl.stream.examples import Outcome, StepsPointer
-from stream_rl.stream.ledger_events import Probe, Version
+from stream_rl.stream.versions import Probe, Version
 
 
 def group(batch=0, slot=0, size=1, offset=0, episodes=2, min_version=0):

@@ -21,7 +21,8 @@ from stream_rl.rollout.dialogue import TokenPolicy
 from stream_rl.runtime.errors import InputError
 from stream_rl.stream.events import StepTaken
 from stream_rl.stream.ledger import Ledger
-from stream_rl.stream.ledger_events import LEDGER, Updated, Version, WeightFiles
+from stream_rl.stream.ledger_events import LEDGER, Updated
+from stream_rl.stream.versions import Version, WeightFiles
 from stream_rl.weights import delta
 from stream_rl.weights.cache import WeightCache, own_folder
 from stream_rl.weights.probe import make_probe

@@ -4,6 +4,11 @@
 
 Each generator gets a process of its own, with a cap on its time and memory. Its tasks go through JSON and are graded by
 stream-rl's verifier, with the refusals switched off. A finding needs reading, since some tasks have many right answers.
+
+The right answer must earn 1, and nonsense must not. Other tasks' answers, and a task's own with other digits, must earn
+what the library itself gives them. In version 0.1.25, six generators rightly accept some of those.
+`polynomial_equations` and `power_function` take `1` for `1.0`. `graph_color`, `sokoban`, `rush_hour` and
+`propositional_logic` have many solutions, and in the last a few tasks have premises that contradict each other.
 """
 
 import collections

@@ -1,5 +1,5 @@
 # A code agent, rewarded by running tests. The fields are those of HumanEval (Chen et al. 2021).
-# The reward also reads each row's `entry_point` and `prompt`; docs/sandbox.md has the other shapes of tests.
+# The reward also reads each row's `entry_point` and `prompt`; docs/rewards.md has the other shapes of tests.
 #   stream-rl train examples/code.yaml data.train=HumanEval.jsonl
 run: {name: code}
 model: {name: HuggingFaceTB/SmolLM2-360M-Instruct}

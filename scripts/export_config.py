@@ -1,4 +1,4 @@
-"""Write what is derived from the config's declarations: two tables in the docs, and the defaults for Hydra.
+"""Write what is derived from the config's declarations: the tables of keys in the docs, and the defaults for Hydra.
 
 `make generated` runs it, and a test fails when the files are out of step.
 """
@@ -74,11 +74,9 @@ def with_generated(page: Path, text: str) -> str:
 
 
 def render() -> dict[Path, str]:
-    keys, rllm = ROOT / "docs" / "configuration.md", ROOT / "docs" / "from-rllm.md"
-    counterparts = ["| In rLLM | Here |", "|---|---|", *(f"| `{key}` | {hint} |" for key, hint in RLLM_KEYS.items())]
+    keys = ROOT / "docs" / "configuration.md"
     return {
         keys: with_generated(keys, "\n\n".join(key_tables())),
-        rllm: with_generated(rllm, "\n".join(counterparts)),
         ROOT / "stream_rl" / "trainer" / "config" / "ppo_trainer.yaml": hydra_defaults(),
     }
 

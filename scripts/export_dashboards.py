@@ -242,7 +242,7 @@ def serving() -> list[Any]:
         ),
         curves(
             "Feedback that taught nothing",
-            "Pieces a second, by reason. The alert FeedbackWasted in docs/monitoring.md has the remedy for each.",
+            "Pieces a second, by reason. docs/monitoring.md explains each, and `stream-rl status` gives its remedy.",
             {"{{reason}}": f"sum by (reason) ({rate(final + WASTED)})"},
         ),
         curves(

@@ -1,4 +1,4 @@
-"""The nouns that rollout, stream and learner share: steps, endings and episodes. docs/glossary.md defines the words."""
+"""The nouns that rollout, stream and learner share: steps, endings and episodes. docs/design.md defines the words."""
 
 import enum
 import logging

@@ -1,4 +1,4 @@
-# Qwen3 on GSM8K. Four GPUs train and four sample, sized for 80 GB each. It has not been run: see docs/gpus.md.
+# Qwen3 on GSM8K. Four GPUs train and four sample, sized for 80 GB each. It has not been run: see docs/tested.md.
 run: {name: gsm8k-four-plus-four}
 model: {name: Qwen/Qwen3-4B}
 

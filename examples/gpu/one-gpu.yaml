@@ -1,4 +1,4 @@
-# Qwen3 on GSM8K. The learner and vLLM share one GPU, sized for 40 GB. It has not been run: see docs/gpus.md.
+# Qwen3 on GSM8K. The learner and vLLM share one GPU, sized for 40 GB. It has not been run: see docs/tested.md.
 run: {name: gsm8k-one-gpu}
 model: {name: Qwen/Qwen3-0.6B}
 

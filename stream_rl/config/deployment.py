@@ -8,7 +8,7 @@ from stream_rl.config.section import Count, Positive, Section
 
 
 class KafkaConfig(Section, frozen=True):
-    """How to reach [your own Kafka cluster](brokers.md#your-own-cluster), and how new topics are made."""
+    """How to reach [your own Kafka cluster](deployment.md#your-own-cluster), and how new topics are made."""
 
     partitions: Count = 16
     """How many partitions `tasks.ready` and `steps` get when they are created, and so the most workers that can be
@@ -16,7 +16,7 @@ class KafkaConfig(Section, frozen=True):
     replication_factor: Count | None = None
     """How many replicas a new topic gets. By default it is the number of brokers, up to 3."""
     keep_updates: Count | None = None
-    """The learner [deletes the records](long-runs.md#a-log-that-stays-small) of all but about this many updates.
+    """The learner [deletes the records](failures.md#a-log-that-stays-small) of all but about this many updates.
     By default it keeps all."""
     security_protocol: Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"] = "PLAINTEXT"
     """Whether connections use TLS, a login, or both."""
@@ -44,7 +44,7 @@ class KafkaConfig(Section, frozen=True):
 
 
 class WeightsConfig(Section, frozen=True):
-    """How [weights](weights.md) get from the learner to the workers."""
+    """How [weights](deployment.md#the-weight-store) get from the learner to the workers."""
 
     store: str = ""
     """A folder or an `s3://` URL that the learner and all workers can reach. By default it is `<run.dir>/weights`."""

@@ -58,7 +58,7 @@ RLLM_KEYS = {
     "trainer.experiment_name": "Use `run.name`.",
     "trainer.default_local_dir": "Use `run.dir`.",
 }
-"""`make generated` copies these into docs/from-rllm.md and into the config for Hydra."""
+"""`make generated` copies these into the config for Hydra."""
 
 _COUNTERPARTS = RLLM_KEYS | {
     "rollout.top_p": _NO_CUT.format("top_p"),

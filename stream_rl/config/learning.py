@@ -41,7 +41,7 @@ class AlgorithmConfig(Section, frozen=True):
     value_clip: Positive = 0.2
     """With `ppo`, how far the critic's estimate may move in one update."""
     teacher: str | None = None
-    """A model with the same tokenizer to [distil from](teachers.md#a-teacher), given as `model.name` is. The learner
+    """A model with the same tokenizer to [distil from](algorithms.md#a-teacher), given as `model.name` is. The learner
     then holds it too."""
     teacher_coef: Positive = 1.0
     """Each sampled token's advantage gains this much of the teacher's log-probability less the learner's."""

@@ -41,7 +41,7 @@ class ModelConfig(Section, frozen=True):
 
     name: str = ""
     """A chat model with safetensors weights, on the Hugging Face hub or in a folder. It must be given. A peft adapter
-    is [merged into its base model](teachers.md#starting-from-an-adapter) first."""
+    is [merged into its base model](algorithms.md#starting-from-an-adapter) first."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision of sampling, of the learner's arithmetic and of the published weights. `auto` is bfloat16 on CUDA.
     The learner's own weights are always float32."""
@@ -66,7 +66,7 @@ class AgentConfig(Section, frozen=True):
     reward_fn: str | dict[str, Any] | None = None
     """What grades the answer of `agent.run` or `agent.command`. A program that gives its own reward needs none."""
     group_reward_fn: str | dict[str, Any] | None = None
-    """A function of a task and its episodes that [rewards them after seeing them all](roles.md#a-reward-for-a-group),
+    """A function of a task and its episodes that [rewards them after seeing them all](rewards.md#a-reward-for-a-group),
     for a class or a program. Held-out tasks keep the episodes' own rewards."""
 
     @property
@@ -88,7 +88,7 @@ class DataConfig(Section, frozen=True):
     """Where the [tasks](tasks.md) come from."""
 
     train: str | None = None
-    """A task file, a data set (its `train` split), `name:split` or [`reasoning-gym/<name>`](sources.md#reasoning-gym).
+    """A task file, a data set (its `train` split), `name:split` or [`reasoning-gym/<name>`](tasks.md#reasoning-gym).
     Without it, the run trains on what producers publish to the `tasks` topic."""
     val: str | None = None
     """The validation tasks: a file, a data set (its `test` split) or `name:split`. Their questions are
@@ -102,10 +102,10 @@ class DataConfig(Section, frozen=True):
     """The encoding of task and demonstration files that are not Unicode, such as `cp1251`. Without it, such a file is
     refused."""
     curriculum: bool = False
-    """Whether to draw the tasks of `data.train` [by their pass rate](sources.md#a-curriculum), so that few groups are
+    """Whether to draw the tasks of `data.train` [by their pass rate](tasks.md#a-curriculum), so that few groups are
     all right or all wrong."""
     demonstrations: str | None = None
-    """A file of [conversations](teachers.md#demonstrations) to imitate, before any task that is not admitted yet."""
+    """A file of [conversations](algorithms.md#demonstrations) to imitate, before any task that is not admitted yet."""
 
     def __post_init__(self) -> None:
         try:
@@ -129,7 +129,7 @@ class RolloutConfig(Section, frozen=True):
     """How workers play episodes."""
 
     engine: Literal["auto", "transformers", "vllm", "openai"] = "auto"
-    """What samples the replies. `openai` serves `eval` alone. `auto` is [vLLM](vllm.md) on a GPU where that is
+    """What samples the replies. `openai` serves `eval` alone. `auto` is [vLLM](gpus.md#vllm) on a GPU where that is
     installed, or when `rollout.base_url` is set."""
     base_url: str | None = None
     """A vLLM server to use in place of starting one. For `openai` it defaults to `OPENAI_BASE_URL` and then to
@@ -198,7 +198,8 @@ class ValidationConfig(Section, frozen=True):
 class Config(Section, frozen=True):
     run: RunConfig = RunConfig()
     broker: str = "auto"
-    """[Where the log lives](brokers.md): a Kafka cluster as `host:port[,…]`, or `embedded`, `memory` or `auto`."""
+    """[Where the log lives](deployment.md#the-broker): a Kafka cluster as `host:port[,…]`, or `embedded`, `memory` or
+    `auto`."""
     kafka: KafkaConfig = KafkaConfig()
     model: ModelConfig = ModelConfig()
     agent: AgentConfig = AgentConfig()
@@ -213,5 +214,5 @@ class Config(Section, frozen=True):
     weights: WeightsConfig = WeightsConfig()
     telemetry: TelemetryConfig = TelemetryConfig()
     sources: dict[str, SourceConfig] = {}
-    """[Several kinds of task](sources.md) by name. Each has a `weight`, and may have its own `data`, `agent` and
-    `env`."""
+    """[Several kinds of task](tasks.md#several-sources) by name. Each has a `weight`, and may have its own
+    `data`, `agent` and `env`."""

@@ -18,7 +18,7 @@ _VLLM_URL = "http://127.0.0.1:8000/v1"
 
 
 class AgentExecutionEngine:
-    """Runs an agent on tasks, with the episode loop that training uses. docs/evaluation.md has the arguments."""
+    """Runs an agent on tasks, with the episode loop that training uses. docs/agents.md has the arguments."""
 
     def __init__(
         self,

@@ -3,6 +3,8 @@
 The log is the only store: a response is the `exchange` of its reply on `live`. Its id holds an offset that the topic
 had reached before, so the search starts just ahead of it. What this gateway wrote or read lately is kept in memory.
 That spares most searches, and lets a conversation go on while the broker is away.
+
+So a response that still lies in a spool is found only by the gateway that gave it.
 """
 
 import asyncio

@@ -8,6 +8,10 @@
 
 A row without ids is named by what it says, and by how many rows before it said the same. So it has the same ids in any
 order and any format, and equal rows each have their own.
+
+In a line of `inspect`, feedback that names an episode may have `on` or `better_than_on`, the last reply that it meant.
+Where an episode has choices, branches or a reply that was cut off, `calls` has each reply with its own prompt, and is
+imported in the place of `messages`.
 """
 
 from collections.abc import Callable, Iterator, Mapping

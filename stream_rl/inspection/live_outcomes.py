@@ -2,6 +2,9 @@
 
 An episode has one outcome, which is the best result that an update gave it. One that no update took has the outcome of
 its feedback. `audit` counts these, and `inspect` shows them.
+
+Feedback is lost if the learner passed it without an outcome, it was deleted unread, or it is missing from a gateway's
+numbered records. An episode is `open` until it has ended and had its first update.
 """
 
 from collections.abc import Iterable, Iterator, Set

@@ -1,4 +1,9 @@
-"""Training again on a run's logged batches, with no worker."""
+"""Training again on a run's logged batches, with no worker.
+
+It uses the settings, thread count and matrix library that the ledger recorded. The checksum that it compares covers
+the tensors' names. So for a family whose names transformers changes, such as Mixtral, a version that was published
+under those changed names is said to differ even if its weights are equal.
+"""
 
 import contextlib
 import functools

@@ -3,6 +3,14 @@
 Clock times, words, units and plain numbers are settled here, because math-verify reads them all as algebra: to it,
 4:30 equals 2:15, "east" equals "seat" and 2, 2, 3 equals 2, 3. What remains is a pair of expressions, which the
 caller's function compares.
+
+Where a text can be read in two ways:
+
+- The `m` of `5 m` is a variable, unless the other side has a unit.
+- Letters that make up a whole value are a sequence if they are all capitals, four or more small letters, or repeat a
+  letter. So `RI` is not `IR`, though `V = RI` is `V = IR`.
+- `1:10` and `2:20` are clock times, and differ. If only one side can be a time, both are ratios.
+- `2e-1` is 0.2, unless the other side uses Euler's number. With spaces, `2e - 1` always uses that number.
 """
 
 import re

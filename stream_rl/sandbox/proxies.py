@@ -2,6 +2,15 @@
 
 A proxy forwards attributes, calls and operators. It never shows a solution's object the plain value that a test
 compares it with: the object is asked for a plain value of its own, and the tests' process does the comparing.
+
+That has these limits:
+
+- A solution's object equals a plain value only if it is a number, a mapping, a set or a sequence with that value, so a
+  custom `Money(5) == 5` is false. One that claims to equal or contain anything is caught, but a subtler one is not.
+- Tests cannot subclass a solution's class, read its source, capture its logging or mock another library for it.
+  Objects of other libraries, such as pandas' frames, arrive as proxies and fail `isinstance`.
+- A container that the solution keeps from an earlier call is a copy, so later changes to it do not reach the tests.
+- The solution's coroutines run one at a time, and each call takes a round trip between the processes.
 """
 
 import contextlib

@@ -4,6 +4,10 @@ The solution can write to the working folder, so pytest reads nothing from it: n
 settings. It is handed a module that is already in memory.
 
 Importing pytest takes longer than grading most answers, so it is imported only where it is used.
+
+The sandbox cannot write bytecode, and without it pytest starts several times more slowly. pip compiles bytecode when
+it installs, and uv needs `--compile-bytecode`. `caplog` and most of `monkeypatch` cannot reach the solution's process,
+so tests that use them are refused.
 """
 
 import functools

@@ -71,7 +71,7 @@ def test_prometheus_looks_for_each_service_where_it_listens(services):
 
 def test_each_vllm_server_has_one_worker_and_the_settings_that_it_needs():
     services = compose_config(*FORMS["gpu"], COMPOSE_PROFILES="second-worker")["services"]
-    documented = re.search(r"vllm serve \S+ (.*?)\nstream-rl", (ROOT / "docs" / "vllm.md").read_text(), re.DOTALL)[1]
+    documented = re.search(r"vllm serve \S+ (.*?)\nstream-rl", (ROOT / "docs" / "gpus.md").read_text(), re.DOTALL)[1]
     needed = dict(re.findall(r"(--\S+) (\S+)", documented)) | {"--host": "0.0.0.0"}
     for server, worker in (("vllm", "worker"), ("vllm-2", "worker-2")):
         model, *flags = services[server]["command"]

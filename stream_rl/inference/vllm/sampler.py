@@ -1,4 +1,10 @@
-"""Token ids in, token ids and log-probabilities out, from a server whose weights change under its requests."""
+"""Token ids in, token ids and log-probabilities out, from a server whose weights change under its requests.
+
+A swap pauses the server, reloads its weights and resumes it, and keeps the requests in flight. An adapter is loaded
+under a new name instead, and those requests finish on the old one. Replies are held back until the probe has passed,
+and those that ran under weights that failed it are sampled again. A refused reload leaves vLLM with no weights, so it
+gets those of `model.name` back, and no reply from them is used.
+"""
 
 import asyncio
 import contextlib

@@ -2,6 +2,9 @@
 
 A reply is read once from left to right, and nothing later in it changes the meaning of what came before. That is what
 lets its start be streamed. It follows that reasoning counts only at the start of a reply.
+
+The response parser in transformers is not used. One call with broken JSON makes it raise for the whole reply, and a
+closing tag inside an argument ends the call. A model in training writes such calls often.
 """
 
 import json

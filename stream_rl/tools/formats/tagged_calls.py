@@ -2,6 +2,8 @@
 
 Bare text does not say whether 123 is a number or a string, so the tool's schema decides. Nothing in a value is escaped
 either, so a closing tag ends a value only where the next argument or the end of the call follows it.
+
+It follows that a value which spells out its own end, such as `</parameter></function>`, does end the call.
 """
 
 import ast

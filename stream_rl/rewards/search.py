@@ -9,7 +9,7 @@ from stream_rl.rewards.truths import accepted_answers
 
 _LATEX_COMMAND = re.compile(r"\\[A-Za-z]+")
 _THOUSANDS = re.compile(r"(?<=\d)(?:,|\{,\}|,\\!|\\,|[\u2009\u202f])(?=\d{3}\b)")
-_WORD = re.compile(r"(?<!\w)-?\d+(?:\.\d+)?(?!\w)|[^\W_]+")  # 2.5 stays one word, and is not 25
+_WORD = re.compile(r"(?<!\w)-?\d+(?:\.\d+)?(?!\w)|[^\W_]+(?:[+#]+(?![\w+#]))?")  # 2.5 is not 25, nor C# C++
 _DOTTED = re.compile(r"(?<![\w.])(?:(?:[^\W\d_]\. ?)+[^\W\d_]|(?:[^\W\d_]{1,2}\.)+[^\W\d_]{1,2})\b")  # U. S. and Ph.D.
 _SPACED = re.compile(r"(?<!\S)[^\W\d_](?: [^\W\d_])+(?!\S)")
 _MAX_ANSWER = 10_000
@@ -29,7 +29,7 @@ def search_reward_fn(task_info: Mapping[str, Any], action: Any) -> RewardOutput:
 
 def _words(text: str) -> list[str]:
     text = unicodedata.normalize("NFKD", _THOUSANDS.sub("", _LATEX_COMMAND.sub(" ", text))).casefold()
-    plain = "".join(c for c in text if not unicodedata.combining(c) and c not in "'’")
+    plain = "".join(c for c in text if not unicodedata.combining(c) and c not in "'’").replace("\\#", "#")
     words = _WORD.findall(_DOTTED.sub(_closed_up, plain))
     without_articles = " ".join(word for word in words if word not in ("a", "an", "the"))
     return _SPACED.sub(_closed_up, without_articles).split() or words or text.split()

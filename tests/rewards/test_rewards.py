@@ -28,6 +28,13 @@ def test_search_overlap():
     assert not search_reward_fn({"answer": "5"}, r"\boxed{-5}").is_correct
 
 
+@pytest.mark.parametrize("truth", ["C", "C#", "C++"])
+def test_search_tells_names_apart_that_differ_in_a_sign(truth):
+    answers = {"C": "c.", "C#": r"\text{C\#}", "C++": "c++"}
+    right = [name for name, said in answers.items() if search_reward_fn({"answer": truth}, rf"\boxed{{{said}}}").reward]
+    assert right == [truth]
+
+
 def test_number_reward_refuses_the_question_as_its_own_answer():
     task = {"answer": 193.0}
     assert math_reward_fn(task, r"\boxed{261 - 68}").is_correct

@@ -17,7 +17,7 @@ from stream_rl.stream.feedback import decode_feedback
 from stream_rl.stream.ledger_events import Verdict
 
 _FEWEST_VOTES, _ERROR, _TIGHTEST_AT = 20, 0.05, 300
-_FEWEST_OF_A_KIND, _FEWEST_COMPLAINTS, _MORE_COMPLAINTS = 10, 60, 1.5
+_FEWEST_OF_A_KIND, _FEWEST_COMPLAINTS, _MORE_COMPLAINTS, _MANY_VOTES = 10, 60, 1.5, 800
 _REMEMBERED_USERS = 128
 """With more users than these, the canary may have forgotten some of a user's votes."""
 _ROUNDING = 1e-6
@@ -58,13 +58,21 @@ class CanaryRecount:
         is_no_worse = sum(whole) > -_ROUNDING
         if self._goes_by_shares(self._all) and min(lows) <= 0:
             is_no_worse |= ours <= _MORE_COMPLAINTS * theirs + _ROUNDING
-            is_no_worse &= self._all[:, 2].sum() >= _FEWEST_COMPLAINTS - _ROUNDING
+            is_no_worse &= self._all[:, 2].sum() >= _FEWEST_COMPLAINTS - _ROUNDING or self._is_not_twice_as_bad()
         follows = {
             "promoted": min(lows) > -max_drop - _ROUNDING and is_no_worse,
             "withdrawn": max(highs) < _ROUNDING,
             "undecided": True,
         }
         return "" if follows.get(verdict.result) else "does not follow from its votes"
+
+    def _is_not_twice_as_bad(self) -> bool:
+        """By how much likelier the sides' shares of the bad votes are if both get them at the same rate."""
+        counts, doubled = self._all[:, 0], self._all[:, 0] * [2, 1]
+        ratios = (counts / counts.sum()) / (doubled / doubled.sum())
+        return bool(
+            counts.sum() >= _MANY_VOTES and self._all[:, 2] @ np.log(ratios) >= math.log(1 / _ERROR) - _ROUNDING
+        )
 
     def _goes_by_shares(self, sums: _Sums) -> bool:
         return self._is_takeover and min(*sums[:, 0], *sums[:, 1:3].sum(axis=0)) >= _FEWEST_OF_A_KIND

@@ -26,7 +26,7 @@ _ERROR = 0.05
 _TIGHTEST_AT = 300
 _USERS = 128
 _NEVER = 10**7
-_FEWEST_OF_A_KIND, _FEWEST_COMPLAINTS = 10, 60
+_FEWEST_OF_A_KIND, _FEWEST_COMPLAINTS, _MANY_VOTES = 10, 60, 800
 _MORE_COMPLAINTS = 1.5
 """In a takeover, the candidate's share of bad votes may be so many times the upstream's."""
 
@@ -128,8 +128,8 @@ class Canary(msgspec.Struct):
 
     def verdict(self, max_drop: float) -> Literal["promoted", "withdrawn"] | None:
         """A candidate that looks worse is not promoted even within `max_drop`, or small falls would add up."""
-        value, low, high = self.difference
-        is_good = low > 0 or (low > -max_drop and self._looks_no_worse(value) and not self._lacks_complaints)
+        _, low, high = self.difference
+        is_good = low > 0 or (self._is_within(max_drop) and not self._lacks_complaints)
         return "withdrawn" if high < 0 else "promoted" if is_good else None
 
     def votes_needed(self, max_drop: float) -> int | None:
@@ -147,10 +147,17 @@ class Canary(msgspec.Struct):
         return enough - count
 
     def should_give_way(self, max_drop: float) -> bool:
-        """It may go on to twice its budget, if that is likely to be enough."""
-        if (count := self.tally.count) < self.budget:
+        """It may go on to twice its budget, if that is likely to be enough.
+
+        One that only waits for more complaints stays, since a newer one would have to wait for as many.
+        """
+        if (count := self.tally.count) < self.budget or self._is_within(max_drop):
             return False
         return (needed := self.votes_needed(max_drop)) is None or count + needed > 2 * self.budget
+
+    def _is_within(self, max_drop: float) -> bool:
+        value, low, _ = self.difference
+        return low > -max_drop and self._looks_no_worse(value)
 
     def _compares_shares(self, tally: Tally) -> bool:
         both = tally.candidate.plus(tally.served)
@@ -159,9 +166,15 @@ class Canary(msgspec.Struct):
 
     @property
     def _lacks_complaints(self) -> bool:
-        """Too few cannot be compared."""
-        bad = self.tally.candidate.bad + self.tally.served.bad
-        return self._compares_shares(self.tally) and bad < _FEWEST_COMPLAINTS
+        """Too few cannot be compared. But the better an upstream is, the longer they would take to come.
+
+        So after many votes it is enough that the candidate cannot have twice the rate, by a likelihood ratio test.
+        """
+        if not self._compares_shares(self.tally):
+            return False
+        ours, bad = self.tally.candidate, self.tally.candidate.bad + self.tally.served.bad
+        evidence = bad * math.log(1 + ours.count / self.tally.count) - ours.bad * math.log(2)
+        return bad < _FEWEST_COMPLAINTS and (self.tally.count < _MANY_VOTES or evidence < -math.log(_ERROR))
 
     def _looks_no_worse(self, difference: float) -> bool:
         """A takeover happens once, so no small falls add up."""

@@ -28,7 +28,7 @@ def opened(number=0, has_upstream=True):
     return RunOpened("run", "model", 0, version(number), gate="gate", has_upstream=has_upstream)
 
 
-def adoption(seed, best, is_long=False, most=8000):
+def adoption(seed, best, is_long=False, most=8000, upstreams=UPSTREAMS):
     """The calls until the takeover, if there is one, and the lowest success in 200 calls in a row.
 
     The learner goes from 55% to `best`, and closes the gap by a factor of e in 300 calls. Every reply gets a thumb.
@@ -39,7 +39,7 @@ def adoption(seed, best, is_long=False, most=8000):
         canary, votes, losses = ledger.canary, [], []
         for _ in range(BATCH):
             is_tried = canary is not None and rng.random() < canary.share
-            results.append(is_right := rng.random() < (skills[canary.version] if is_tried else UPSTREAMS))
+            results.append(is_right := rng.random() < (skills[canary.version] if is_tried else upstreams))
             votes += [Vote(canary.version, is_tried, 2.0 * is_right - 1)] if canary else []
             if is_right and not is_tried:
                 losses.append(rng.gauss(2 - skills[-1], 0.3) if is_long else 0.02 if rng.random() < skills[-1] else 3)
@@ -62,6 +62,11 @@ def test_a_learner_that_becomes_as_good_takes_over_in_a_few_thousand_calls_and_u
     assert statistics.median(taken) < calls and min(lowest) >= UPSTREAMS - 0.1
 
 
+def test_an_upstream_that_seldom_gets_a_complaint_is_taken_over_from_as_soon():
+    taken = [adoption(seed, 0.995, upstreams=0.98)[0] for seed in range(20)]
+    assert statistics.median(taken) < 3500
+
+
 def test_a_learner_that_stays_poor_never_takes_over_and_is_seldom_noticed():
     taken, lowest = zip(*(adoption(seed, 0.65, most=5000) for seed in range(20)), strict=True)
     assert min(taken) == math.inf and sum(one < UPSTREAMS - 0.1 for one in lowest) <= 1
@@ -74,16 +79,17 @@ def test_a_worse_version_seldom_takes_over_however_users_rate(candidate, kind):
     assert share_promoted(UPSTREAMS, candidate, 40, most=1500, is_takeover=True, **kind) <= 0.05
 
 
-def test_the_audit_agrees_with_each_verdict_on_a_takeover():
+@pytest.mark.parametrize(("theirs", "ours"), [(UPSTREAMS, UPSTREAMS - 0.01), (0.98, 0.993)])
+def test_the_audit_agrees_with_each_verdict_on_a_takeover(theirs, ours):
     rng, canary, recount, seen = random.Random(1), Canary(1, 0.2, is_takeover=True), CanaryRecount(1, 0.2, True), set()
     for _ in range(200):
         sides = [rng.random() < 0.2 for _ in range(BATCH)]
-        votes = [Vote(1, side, 1.0 if rng.random() < UPSTREAMS - 0.01 * side else -1.0) for side in sides]
+        votes = [Vote(1, side, 1.0 if rng.random() < (ours if side else theirs) else -1.0) for side in sides]
         canary.add(votes), recount.add(votes)
         seen.add((verdict := canary.verdict(MAX_DROP), canary.difference.value < 0))
         is_sound = not recount.fault_of(Verdict.on_canary(canary, "promoted", MAX_DROP, ""), MAX_DROP)
         assert is_sound == (verdict == "promoted")
-    assert {("promoted", True), (None, True)} <= seen
+    assert {("promoted", ours < theirs), (None, ours < theirs)} <= seen
 
 
 def shares(losses, imitation):

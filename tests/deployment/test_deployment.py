@@ -188,8 +188,8 @@ def test_every_query_of_every_panel_returns_data(run):
         series = run.stack.prometheus("query_range", query=asked, start=run.began, end=time.time(), step=1)["result"]
         if not any(value != "NaN" for one in series for _, value in one["values"]):
             empty.append(query)
-    # This run has no canary. tests/inspection/test_promotion.py has those queries.
-    assert not [query for query in empty if not re.match(r"stream_rl_(canary|candidate)_", query)]
+    # This run has no canary and no roles. inspection/test_promotion.py and end_to_end/test_roles.py have those queries.
+    assert not [query for query in empty if not re.match(r"stream_rl_(canary|candidate|role)_", query)]
 
 
 def test_prometheus_holds_the_final_figures_of_services_that_have_exited(run):

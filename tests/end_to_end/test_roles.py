@@ -104,6 +104,9 @@ def test_a_worker_killed_before_a_groups_reward_loses_nothing_and_the_run_replay
     gauges = {family.name: {s.labels.get("role"): s.value for s in family.samples} for family in learner.collect()}
     for name, kind in (("stream_rl_role_reward", "train"), ("stream_rl_role_validation_reward", "val")):
         assert gauges[name] == {role: own["reward"] for role, own in metrics(run, kind)[-1]["roles"].items()}
+    panels = json.loads((EXAMPLES.parent / "deploy" / "grafana" / "dashboards" / "learning.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"] if "_role_" in target["expr"]]
+    assert queries and all(gauges[query] for query in queries)
 
 
 @pytest.fixture

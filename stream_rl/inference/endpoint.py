@@ -83,7 +83,7 @@ class ChatEndpoint:
 
     @contextlib.asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
-        """The `openai` client would spend three times as long on a call as all the rest of an episode's step."""
+        """The `openai` client is not used, because its own CPU time would be most of an evaluation's."""
         import aiohttp  # `import stream_rl` should not wait for it
 
         url = urllib.parse.urlsplit(self._base_url)

@@ -112,7 +112,8 @@ async def test_under_steady_traffic_it_leaves_the_disk_again(folder):
             counts.append(recorder.gauge("stream_rl_spool_records"))
 
     counts = []
-    async with recording(link := Link(await opened_log()), folder) as recorder:
+    # On a quick disk, the writers would fill a small spool before the recorder has connected again.
+    async with recording(link := Link(await opened_log()), folder, limit=2**30) as recorder:
         link.fault = "refuses"
         async with running(*(keep_writing() for _ in range(8))):
             await until(lambda: len(counts) > 100)

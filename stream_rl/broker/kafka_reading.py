@@ -62,9 +62,11 @@ class KafkaMember(KafkaReader, ConsumerRebalanceListener):  # type: ignore[misc]
     def __init__(self, consumer: AIOKafkaConsumer, topic: str, connection: Connection) -> None:
         super().__init__(consumer, topic, connection)
         self.partitions: set[int] = set()
+        self._is_rebalancing = True
 
     async def on_partitions_revoked(self, revoked: set[TopicPartition]) -> None:
         """Every rebalance revokes everything. What was really lost shows in the next assignment."""
+        self._is_rebalancing = True
 
     async def on_partitions_assigned(self, assigned: set[TopicPartition]) -> None:
         for partition in assigned:
@@ -76,8 +78,15 @@ class KafkaMember(KafkaReader, ConsumerRebalanceListener):  # type: ignore[misc]
         finally:
             self._consumer.resume(*assigned)
             self.partitions = {partition.partition for partition in assigned}
+            self._is_rebalancing = False
 
     async def commit(self, offsets: Mapping[int, int]) -> bool:
+        """None is sent during a rebalance. It would queue behind the request to join, and be refused after that.
+
+        The client would then join once more, and so never receive a record for as long as commits were tried.
+        """
+        if self._is_rebalancing:
+            return False
         async with self._connection.request():
             try:
                 await self._consumer.commit({TopicPartition(self._topic, p): o for p, o in offsets.items()})

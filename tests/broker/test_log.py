@@ -14,7 +14,7 @@ from stream_rl.broker.memory import MemoryLog
 from stream_rl.config.deployment import KafkaConfig
 from stream_rl.runtime.errors import InputError, StreamRLError
 from stream_rl.stream.topics import Topics, ensure_topics
-from tests.support.cluster import until
+from tests.support.cluster import running, until
 
 on_kafka = pytest.mark.parametrize("log", ["kafka"], indirect=True)
 
@@ -79,6 +79,23 @@ async def test_members_share_partitions_and_take_over_from_the_commit(log, topic
             assert not await first.commit({theirs: 2})
         await until(lambda: len(first.partitions) == 2)
         assert await take(first, 2) == [b"01", b"11"]
+
+
+@on_kafka
+async def test_a_member_that_keeps_trying_to_commit_lets_a_rebalance_end(log, topic):
+    async def keep_committing():
+        while True:
+            await asyncio.sleep(0.05)
+            await first.commit(dict.fromkeys(first.partitions, 0))
+
+    async with log.member(topic, topic) as first, running(keep_committing()), log.member(topic, topic) as second:
+        async with log.member(topic, topic) as third:
+            await until(lambda: sum(len(one.partitions) for one in (first, second, third)) == 2)
+        await until(lambda: len(first.partitions) == len(second.partitions) == 1)
+        await asyncio.sleep(1.5)  # three heartbeats
+        generation = first._consumer._coordinator.generation
+        await asyncio.sleep(1.5)
+        assert first._consumer._coordinator.generation == generation > 0
 
 
 @on_kafka

@@ -118,7 +118,7 @@ async def test_under_steady_traffic_it_leaves_the_disk_again(folder):
         async with running(*(keep_writing() for _ in range(8))):
             await until(lambda: len(counts) > 100)
             link.fault = None
-            await until(lambda: not any(counts[-500:]), 20)
+            await until(lambda: not any(counts[-500:]))
     assert len((await logged(link))[0]) >= len(counts)
 
 

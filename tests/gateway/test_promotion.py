@@ -1,5 +1,6 @@
 """Which versions are served, with a real learner, worker and gateway, on a model that says one of two words."""
 
+import asyncio
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 from stream_rl.config.run_folder import RunFolder
 from stream_rl.stream.ledger_events import LEDGER, RolledBack, Verdict
 from tests.gateway.support import LIVE_ONLY, Served, say
-from tests.gateway.test_learning import round_of
+from tests.gateway.test_learning import round_of, send
 from tests.support.cluster import until
 from tests.support.commands import metrics
 from tests.support.models import save_parrot
@@ -79,7 +80,14 @@ async def test_the_canary_alone_promotes_a_better_version_and_withdraws_a_worse_
         await play_until(run, client, lambda ledger: ledger.served.number)
         promoted = (await run.ledger()).served.number
         assert RunFolder(run.config).version_named("promoted") == promoted
-        await play_until(run, client, lambda ledger: ledger.rollbacks, wanted="evil")
+        # Users who only wanted another word would soon get it, from a candidate that is then better.
+        for _ in range(40):
+            if (ledger := await run.ledger()).rollbacks:
+                break
+            replies = await asyncio.gather(*(say(client) for _ in range(32)))
+            is_liked = {one.id: one.system_fingerprint == f"v{ledger.served.number}" for one in replies}
+            await send(client, *({"target": id, "reward": float(liked)} for id, liked in is_liked.items()))
+            await run.settled()
     verdicts = await run.events(Verdict, run.topics.weights, LEDGER)
     assert {verdict.by for verdict in verdicts} == {"canary"} and verdicts[-1].result == "withdrawn"
     assert (await run.ledger()).last_rollback.to == [one.version for one in verdicts if one.promoted][-1]

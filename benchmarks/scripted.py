@@ -50,7 +50,7 @@ END = 50_000
 class Sampler:
     """Its tokens and log-probabilities are random, so that they compress no better than a model's."""
 
-    max_length = 10**9
+    max_length, rounded_to = 10**9, None
 
     def __init__(self, tokens: int, wait: float) -> None:
         rng = np.random.default_rng()

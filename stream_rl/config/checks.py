@@ -106,6 +106,8 @@ def _check_sampler(config: Config) -> None:
         raise InputError("rollout.base_url names a server, so it needs rollout.engine=vllm or openai.")
     if rollout.base_url and not rollout.base_url.startswith(("http://", "https://")):
         raise InputError(f"base_url must start with http:// or https://, and is {rollout.base_url}")
+    if rollout.precision != "auto" and rollout.engine == "openai":
+        raise InputError("rollout.precision would do nothing, because a chat endpoint computes as it likes.")
     for_own_server = {"vllm_args": rollout.vllm_args, "tensor_parallel": rollout.tensor_parallel > 1}
     for key, given in (for_own_server | {"gpu_memory": rollout.gpu_memory}).items():
         if given and (rollout.base_url or rollout.engine == "transformers"):

@@ -94,7 +94,8 @@ class LearnerConfig(Section, frozen=True):
     """How the learner uses its memory and its [GPUs](gpus.md). None of these keys changes the gradient."""
 
     max_tokens_per_row: Count = 4096
-    """How many tokens go into one forward pass. Lower it if the learner runs out of memory."""
+    """How many tokens go into one forward pass. Lower it if the learner runs out of memory. On a CPU, about 800
+    lets the learner [use idle cores](design.md#on-a-cpu) for a second pass at the same time."""
     activation_checkpointing: bool | None = None
     """Whether to save memory by computing each layer again in the backward pass. By default it is on for GPUs."""
     gpus: Count | None = None

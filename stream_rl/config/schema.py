@@ -43,7 +43,7 @@ class ModelConfig(Section, frozen=True):
     """A chat model with safetensors weights, on the Hugging Face hub or in a folder. It must be given. A peft adapter
     is [merged into its base model](algorithms.md#starting-from-an-adapter) first."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The precision of sampling, of the learner's arithmetic and of the published weights. `auto` is bfloat16 on CUDA.
+    """The precision of the learner's arithmetic and of the published weights. `auto` is bfloat16 on CUDA.
     The learner's own weights are always float32."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """Where the model runs. `auto` prefers CUDA, then MPS, then the CPU."""
@@ -178,6 +178,9 @@ class RolloutConfig(Section, frozen=True):
     two servers take half of it each."""
     vllm_args: list[str] = []
     """Further arguments for this server, as in `[--max-num-seqs=512]`."""
+    precision: Literal["auto", "full", "bfloat16", "fp8"] = "auto"
+    """What workers and gateways [multiply in](design.md#weights). `full` is `model.dtype`, and `fp8` needs vLLM on a
+    GPU. `auto` is bfloat16 on a CPU that is faster in it, unless `rollout.max_staleness` is 0, and otherwise `full`."""
 
 
 class ValidationConfig(Section, frozen=True):

@@ -2,14 +2,22 @@
 
 from typing import Any
 
-from stream_rl.cpu import tricks_are_on
+from stream_rl.cpu import onednn, tricks_are_on
 from stream_rl.cpu.learner_linear import LearnerLinears
-from stream_rl.cpu.narrow_linear import favour_few_rows
+from stream_rl.cpu.narrow_linear import NarrowLinears
+
+_FITS_THE_CACHE = 2**24
+"""A model with fewer parameters than this does not wait for memory."""
 
 
-def tune_for_sampling(model: Any) -> None:
-    if tricks_are_on():
-        favour_few_rows(model)
+def gains_by_rounding(model: Any) -> bool:
+    """Whether a sampler's passes are faster in bfloat16."""
+    is_large = sum(parameter.numel() for parameter in model.parameters()) > _FITS_THE_CACHE
+    return tricks_are_on() and onednn.IS_FASTER_IN_BFLOAT16 and is_large
+
+
+def tune_for_sampling(model: Any) -> NarrowLinears | None:
+    return NarrowLinears(model) if tricks_are_on() else None
 
 
 def tune_for_training(model: Any, *, in_float32: bool, all_weights: bool) -> LearnerLinears | None:

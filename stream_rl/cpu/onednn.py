@@ -1,4 +1,4 @@
-"""Float32 matrix products by oneDNN, which torch ships but leaves to MKL.
+"""Matrix products by oneDNN, which torch ships but leaves to MKL.
 
 On AMD's processors MKL does not use AVX-512, and oneDNN does. The two round differently, so the ledger records which
 of them computed an update.
@@ -15,6 +15,9 @@ HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _IS_AMD = sys.platform == "linux" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 IS_FASTER = IS_AVAILABLE and HAS_AVX512 and _IS_AMD
 """Whether it wins on large products too, and not only on those of a few rows."""
+TAKES_BFLOAT16 = IS_AVAILABLE and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+IS_FASTER_IN_BFLOAT16 = TAKES_BFLOAT16 and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+"""Other processors only emulate it."""
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:

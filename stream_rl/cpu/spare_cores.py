@@ -1,38 +1,60 @@
-"""A learner that waits lends its cores to the samplers beside it.
+"""The learner and the samplers beside it lend each other their cores while they wait.
 
-It waits through every validation, and whenever sampling is the slower side. A file marks the time in which it computes,
-and a sampler looks for that file before each pass. A mark that a dead learner left costs speed until the next update.
+The learner waits through every validation, and whenever sampling is the slower side. A sampler waits whenever training
+is. Each marks the time in which it computes with a file, which the other looks for before a pass. A mark that a dead
+process left costs speed until its successor has computed.
 """
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 from stream_rl.cpu import tricks_are_on
 
-_MARK, _OWN, _LENT = "_STREAM_RL_BUSY_MARK", "OMP_NUM_THREADS", "_STREAM_RL_LENT_CORES"
+_MARK, _MARKS_OF_OTHERS, _OWN, _LENT = "_STREAM_RL_MARK", "_STREAM_RL_LENDERS", "OMP_NUM_THREADS", "_STREAM_RL_LENT"
+_lock = threading.Lock()
+_uses = 0
 
 
-def lending(mark: Path, cores_each: int) -> dict[str, str]:
-    """The environment of a learner, and of samplers that may each borrow so many of its cores."""
-    return {_MARK: str(mark), _LENT: str(cores_each)} if cores_each and tricks_are_on() else {}
+def lending(mark: Path, lenders: list[Path], cores: int) -> dict[str, str]:
+    """The environment of a process that may borrow so many cores while none of the `lenders` has set its mark."""
+    marks = {_MARK: str(mark), _MARKS_OF_OTHERS: "\n".join(map(str, lenders)), _LENT: str(cores)}
+    return marks if tricks_are_on() else {}
 
 
 @contextlib.contextmanager
 def using_own_cores() -> Iterator[None]:
-    """For the learner."""
-    if mark := os.environ.get(_MARK):
-        Path(mark).touch()
+    _count_use(1)
     try:
         yield
     finally:
-        if mark:
-            Path(mark).unlink(missing_ok=True)
+        _count_use(-1)
+
+
+def can_borrow() -> bool:
+    return _MARK in os.environ
+
+
+def spare_cores() -> int:
+    """How many of the others' cores this process may use right now."""
+    if not can_borrow() or any(map(os.path.exists, os.environ[_MARKS_OF_OTHERS].splitlines())):
+        return 0
+    return int(os.environ[_LENT])
 
 
 def cores_at_hand() -> int | None:
     """For a sampler: how many threads its next pass may have, if that ever changes."""
-    if not (mark := os.environ.get(_MARK)):
-        return None
-    return int(os.environ[_OWN]) + (0 if os.path.exists(mark) else int(os.environ[_LENT]))
+    return int(os.environ[_OWN]) + spare_cores() if can_borrow() else None
+
+
+def _count_use(change: int) -> None:
+    """A gateway has a sampler for each of its versions, and one mark."""
+    global _uses
+    with _lock:
+        _uses += change
+        if can_borrow() and _uses:
+            Path(os.environ[_MARK]).touch()
+        elif can_borrow():
+            Path(os.environ[_MARK]).unlink(missing_ok=True)

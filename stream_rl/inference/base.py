@@ -56,6 +56,9 @@ class Sampler(Protocol):
     """A sampler starts paused, and is loaded before it first resumes."""
 
     dtype: str
+    """That of the weights that it is given."""
+    rounded_to: str | None
+    """The precision in which it scores, if that is a lower one."""
     max_length: int
     """The most tokens that a prompt and its reply can have together."""
 

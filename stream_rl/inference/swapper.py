@@ -71,7 +71,7 @@ class Swapper:
         self.serving = None
 
     async def _probe(self, version: Version) -> None:
-        check_probe(version.probe, await self._sampler.score(version.probe.tokens))
+        check_probe(version.probe, await self._sampler.score(version.probe.tokens), self._sampler.rounded_to)
 
 
 class BadLoads:

@@ -34,12 +34,21 @@ def plan_services(config: Config, cores: int, visible_gpus: list[str]) -> list[S
     threads = divide_cores(cores, samplers, 1 if config.serve.port else rollout.max_staleness)
     gpus = divide_gpus(visible_gpus if config.model.device in ("auto", "cuda") else [], config)
     common = {PASSWORD_VARIABLE: config.kafka.password} if config.kafka.password else {}
-    if samplers and not gpus and threads.learner < cores:
-        common |= lending(folder.path / "learner.busy", threads.learner // samplers)
+    names = [f"worker-{index}" if index < workers else GATEWAY for index in range(samplers)]
+
+    def shared_cores(name: str) -> dict[str, str]:
+        if gpus or not samplers or threads.learner == cores:
+            return {}
+        lenders, lent = (
+            (names, cores - threads.learner) if name == LEARNER else ([LEARNER], threads.learner // samplers)
+        )
+        return lending(folder.path / f"{name}.busy", [folder.path / f"{one}.busy" for one in lenders], lent)
 
     def service(name: str, command: list[str], env: dict[str, str], own_gpus: list[str] | None) -> Service:
         devices = {"CUDA_VISIBLE_DEVICES": ",".join(own_gpus)} if own_gpus else {}
-        return Service(name, [sys.executable, *command], common | env | devices, folder.logs / f"{name}.log")
+        return Service(
+            name, [sys.executable, *command], common | env | devices | shared_cores(name), folder.logs / f"{name}.log"
+        )
 
     ranks = len(gpus.learner) if gpus else 1
     launcher, env = _launcher(config, ranks)
@@ -50,10 +59,9 @@ def plan_services(config: Config, cores: int, visible_gpus: list[str]) -> list[S
     is_shared = gpus is not None and gpus.shared and rollout.engine != "transformers"
     share = _SHARED_GPU_MEMORY if samplers == 1 else _SHARED_GPU_MEMORY_EACH
     memory = [f"rollout.gpu_memory={share}"] if is_shared and rollout.gpu_memory is None else []
-    for index in range(samplers):
-        name, role = (f"worker-{index}", "worker") if index < workers else (GATEWAY, "serve")
+    for index, name in enumerate(names):
         port = [f"telemetry.port={config.telemetry.port + 1 + index}"] if config.telemetry.port else []
-        command = ["-m", "stream_rl", role, str(folder.path), *memory, *port]
+        command = ["-m", "stream_rl", "serve" if name == GATEWAY else "worker", str(folder.path), *memory, *port]
         sampler = service(name, command, thread_environment(threads.worker), gpus.workers[index] if gpus else None)
         services.append(sampler._replace(starts_alone=is_shared))
     return services

@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from stream_rl.algorithms.losses import LossOutput
 from stream_rl.config import Config
 from stream_rl.cpu.allocator import return_freed_memory
 from stream_rl.cpu.models import tune_for_training
+from stream_rl.cpu.running_ahead import running_ahead
 from stream_rl.episodes import Objective
 from stream_rl.model.grammars import Grammars
 from stream_rl.model.hub import fetch_model
@@ -77,8 +79,9 @@ class Updater:
         on_gpu, checkpointing = ranks.device.type == "cuda", config.learner.activation_checkpointing
         if on_gpu if checkpointing is None else checkpointing:
             self.model.checkpoint_layers()
-        self._linears = None
-        if ranks.count == 1 and ranks.device.type == "cpu":
+        self._linears, is_alone_on_cpu = None, ranks.count == 1 and ranks.device.type == "cpu"
+        self._may_run_ahead = is_alone_on_cpu and not checkpointing  # whoever asks for that is short of memory
+        if is_alone_on_cpu:
             kind = {"in_float32": ranks.dtype == "float32", "all_weights": not config.model.lora.rank}
             self._linears = tune_for_training(self.model.model, **kind)
         policy = Policy(self.model, critic=rule.has_critic)
@@ -238,24 +241,32 @@ class Updater:
 
     def _accumulate(self, rows: list[Row], denominators: Mapping[Objective, int], rule: Rule) -> Counter[str]:
         """Add up the gradient of each objective's mean loss, and return the sums of the statistics."""
+
+        def forward(row: Row) -> LossOutput:
+            first = row.samples[0]
+            output = self._policy(row, first.temperature, entropy_gradient=rule.algorithm.entropy_coef > 0)
+            if row is _FILLER:
+                return LossOutput(torch.cat([0 * part for part in output if part is not None]))
+            if "start_logprobs" not in first.columns:
+                set_column(row.samples, "start_logprobs", output.logprobs)
+            return row_loss(output, row, rule)
+
         sums = Counter[str]()
-        for index, row in enumerate(rows, 1):
-            with self._policy.accumulating(last=index == len(rows)):
+        ahead = running_ahead(forward, rows, lambda row: len(row.tree.tokens))
+        with contextlib.closing(ahead if self._may_run_ahead else (forward(row) for row in rows)) as losses:
+            for index, row in enumerate(rows, 1):
                 first = row.samples[0]
-                output = self._policy(row, first.temperature, entropy_gradient=rule.algorithm.entropy_coef > 0)
-                if row is _FILLER:
-                    self._ranks.accelerator.backward(0 * sum(part.sum() for part in output if part is not None))
-                    continue
-                if "start_logprobs" not in first.columns:
-                    set_column(row.samples, "start_logprobs", output.logprobs)
-                loss, statistics = row_loss(output, row, rule)
-                # Ranks average their gradients, and the loss wants their sum.
-                self._ranks.accelerator.backward(loss.sum() * self._ranks.count / denominators[first.objective])
-                if self._linears:
-                    self._linears.catch_up()
-            sums.update({name: float(values.detach().sum()) for name, values in {**statistics, "loss": loss}.items()})
-            sums.update(tokens=len(loss), computed_tokens=len(row.tree.tokens), foreign=len(loss) * first.is_foreign)
-            sums.update(fit_sums(row.samples))
+                with self._policy.accumulating(last=index == len(rows)):
+                    loss, statistics = next(losses)
+                    count = 1 if row is _FILLER else denominators[first.objective]
+                    # Ranks average their gradients, and the loss wants their sum.
+                    self._ranks.accelerator.backward(loss.sum() * self._ranks.count / count)
+                    if self._linears:
+                        self._linears.catch_up()
+                if row is not _FILLER:
+                    sums.update({name: float(one.detach().sum()) for name, one in {**statistics, "loss": loss}.items()})
+                    sums.update(tokens=len(loss), computed_tokens=len(row.tree.tokens))
+                    sums.update(fit_sums(row.samples), foreign=len(loss) * first.is_foreign)
         if self._linears:
             self._linears.deliver()
         return sums

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from stream_rl.cpu.narrow_linear import favour_few_rows
+from stream_rl.cpu.narrow_linear import NarrowLinears
 from tests.support.models import tiny_model
 
 
@@ -23,7 +23,7 @@ def test_a_narrow_linear_layer_computes_the_same(rows, bias, threads):
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(8, 5, bias), torch.randn(1, rows, 8)
     expected = layer(x)
-    favour_few_rows(layer)
+    NarrowLinears(layer)
     torch.testing.assert_close(layer(x), expected)
     assert layer(x).is_contiguous()
 
@@ -32,7 +32,7 @@ def test_a_narrow_linear_layer_computes_the_same(rows, bias, threads):
 @torch.no_grad()
 def test_joined_layers_follow_weights_that_are_copied_in_place(rows, threads):
     tuned, later, ids = tiny_model(), tiny_model(seed=1), torch.arange(rows)[None]
-    favour_few_rows(tuned)
+    NarrowLinears(tuned)
     tuned.load_state_dict(later.state_dict())
     torch.testing.assert_close(tuned(ids).logits, later(ids).logits)
 
@@ -40,7 +40,7 @@ def test_joined_layers_follow_weights_that_are_copied_in_place(rows, threads):
 @torch.no_grad()
 def test_joined_layers_may_be_given_different_inputs():
     plain = tiny_model().model.layers[0].self_attn
-    favour_few_rows(tuned := copy.deepcopy(plain))
+    NarrowLinears(tuned := copy.deepcopy(plain))
     for name in ("q_proj", "k_proj", "k_proj", "v_proj"):
         x = torch.randn(6, plain.q_proj.in_features)
         torch.testing.assert_close(getattr(tuned, name)(x), getattr(plain, name)(x))

@@ -185,7 +185,7 @@ class Reporter:
 
 
 class Sampler:
-    max_length, dtype = 1000, "float32"
+    max_length, dtype, rounded_to = 1000, "float32", None
 
     def __init__(self, rng):
         self.rng, self.weights, self.version, self.running = rng, 0, None, asyncio.Event()

@@ -23,6 +23,7 @@ def s3_server(folder):
     names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
     options = dict(zip(names, ports, strict=True)) | {"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1"}
     options |= {"s3.port.iceberg": 0, "master.volumeSizeLimitMB": 64, "volume.max": 16, "master.telemetry": "false"}
+    options["volume.minFreeSpace"] = "128MiB"  # by default it refuses writes once under 1% of the disk is free
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_ACCESS_KEY_ID", "test")
         patch.setenv("AWS_SECRET_ACCESS_KEY", "test-secret")

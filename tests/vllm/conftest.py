@@ -11,6 +11,7 @@ import pytest
 
 from stream_rl.config.loading import as_config
 from stream_rl.inference.vllm.server import PYTHON_VARIABLE, VllmServer
+from stream_rl.inference.vllm.settings import Precision
 from tests.support import ROOT, models
 from tests.support.commands import wait_for
 
@@ -62,7 +63,7 @@ def server(tiny_model, quick_python, tmp_path_factory):
     config = as_config(settings | {"model": {"name": str(tiny_model), "lora": {"rank": 4}}})
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(PYTHON_VARIABLE, quick_python)
-        server = VllmServer(config, tiny_model, "float32", 1024, on_gpu=False)
+        server = VllmServer(config, tiny_model, Precision("float32"), 1024, on_gpu=False)
     asyncio.run(server.launch())
     try:
         wait_until_up(server)

@@ -17,7 +17,7 @@ from stream_rl.config.schema import AgentConfig, EnvConfig, LoraConfig
 from stream_rl.episodes import Sampling
 from stream_rl.inference.base import Request, SamplerError
 from stream_rl.inference.vllm.client import VllmClient
-from stream_rl.inference.vllm.settings import objections
+from stream_rl.inference.vllm.settings import Precision, objections
 from stream_rl.rollout.dialogue import TokenPolicy
 from stream_rl.runtime.errors import InputError, StreamRLError
 from stream_rl.stream.events import StepTaken
@@ -285,8 +285,12 @@ async def test_settings_that_would_bias_training_are_refused(connect, server):
         info = json.loads(answer)
         assert key in info["vllm_config"][section]
         info["vllm_config"][section][key] = value
-        (objection,) = objections(info, "float32", LoraConfig())
+        (objection,) = objections(info, Precision("float32"), LoraConfig())
         assert way_out in objection
+    info = json.loads(answer)
+    assert "use --quantization fp8_per_tensor" in next(objections(info, Precision("float32", True), LoraConfig()))
+    info["vllm_config"]["model_config"]["quantization"] = "fp8_per_tensor"
+    assert not list(objections(info, Precision("float32", True), LoraConfig()))
 
 
 async def test_the_execution_engine_talks_to_it_as_an_openai_server(server, tiny_model):

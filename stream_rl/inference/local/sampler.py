@@ -13,11 +13,13 @@ import torch
 from stream_rl.config import Config
 from stream_rl.cpu.allocator import return_freed_memory
 from stream_rl.cpu.models import tune_for_sampling
-from stream_rl.cpu.spare_cores import cores_at_hand
+from stream_rl.cpu.narrow_linear import NarrowLinears
+from stream_rl.cpu.spare_cores import cores_at_hand, using_own_cores
 from stream_rl.episodes import Sampling
 from stream_rl.inference.base import Alternatives, Reply, Request, SamplerError
 from stream_rl.inference.local.decoders import Decoder, PlainDecoder, Sequence, TreeDecoder
 from stream_rl.inference.local.drawing import draw
+from stream_rl.inference.local.rounding import score_unrounded, should_round
 from stream_rl.model.adapters import ADAPTER_FILE
 from stream_rl.model.grammars import Cursor
 from stream_rl.model.language_model import LanguageModel
@@ -49,12 +51,23 @@ class TransformersSampler:
     A request in flight keeps its cached prefix through a weight swap, and so keeps its old version label.
     """
 
+    rounded_to: str | None = None
+
     def __init__(
-        self, model: Any, end_ids: abc.Set[int], cache_tokens: int | None = None, shared: CallThread | None = None
+        self,
+        model: Any,
+        end_ids: abc.Set[int],
+        cache_tokens: int | None = None,
+        shared: CallThread | None = None,
+        *,
+        rounds: bool = False,
     ) -> None:
         """Samplers that are given one `shared` thread take turns with their passes, and so use the cores of one."""
-        tune_for_sampling(model)
+        linears = NarrowLinears(model) if rounds else tune_for_sampling(model)
         self._model = LanguageModel(model)
+        self._rounded = linears if rounds else None
+        if self._rounded:
+            self._rounded.round()
         self._end_ids = end_ids
         self.dtype = str(model.dtype).removeprefix("torch.")
         self.max_length = int(getattr(self._model.config, "max_position_embeddings", None) or 2**31)
@@ -76,8 +89,10 @@ class TransformersSampler:
         model = model.to(config.model.device)
         copies = [copy_for_another_version(model) for _ in range(count - 1)]
         end_ids, shared = end_token_ids(folder, tokenizer), CallThread() if copies else None
-        first = cls(model, end_ids, config.rollout.cache_tokens, shared)
-        return [first, *(cls(copy, end_ids, first._capacity, shared) for copy in copies)]
+        if rounds := should_round(config, model):
+            logger.info("Sampling in bfloat16 (rollout.precision)")
+        first = cls(model, end_ids, config.rollout.cache_tokens, shared, rounds=rounds)
+        return [first, *(cls(copy, end_ids, first._capacity, shared, rounds=rounds) for copy in copies)]
 
     async def start(self) -> None:
         """The model is in this process."""
@@ -100,11 +115,15 @@ class TransformersSampler:
         if folder is not None:
             file = folder / (ADAPTER_FILE if (folder / ADAPTER_FILE).exists() else WEIGHTS_FILE)
             await self._load_with(load_published, file, self._model.model)
+            if self._rounded:
+                await self._load_with(self._rounded.round)
             self._decoder.weights_changed(list(self._generations))
             await self._load_with(return_freed_memory)
 
     async def score(self, tokens: abc.Sequence[int]) -> list[float]:
         try:
+            if self._rounded:
+                return await self._thread.call(score_unrounded, self._model, self._rounded, tokens)
             return await self._thread.call(self._model.score, tokens)
         except RuntimeError as error:
             raise SamplerError(f"the model failed: {describe(error)}") from error
@@ -122,6 +141,10 @@ class TransformersSampler:
             self._loop = asyncio.create_task(self._run())
 
     async def _run(self) -> None:
+        with using_own_cores():
+            await self._pass_until_idle()
+
+    async def _pass_until_idle(self) -> None:
         while self._version is not None:
             self._generations = [g for g in self._generations if not g.reply.done()]
             if not (batch := sorted(self._generations, key=lambda g: g.request.priority)):

@@ -17,7 +17,7 @@ from stream_rl.inference.base import SamplerError
 from stream_rl.inference.vllm.client import Model, RefusedError, VllmClient
 from stream_rl.inference.vllm.reloader import Reloader
 from stream_rl.inference.vllm.server import EXTENSION, VllmServer
-from stream_rl.inference.vllm.settings import objections, require_temperatures
+from stream_rl.inference.vllm.settings import Precision, objections, require_temperatures
 from stream_rl.runtime.errors import InputError, StreamRLError
 
 ADAPTER_PREFIX = "stream-rl-"
@@ -36,12 +36,13 @@ class ServerControl:
         self._folder = folder
         self._vocabulary: int = text.vocab_size
         self.dtype: str = config.model.dtype
+        self.precision = Precision.of(config)
         wanted = rollout.max_prompt_length + rollout.max_response_length
         self.max_length = min(wanted, int(getattr(text, "max_position_embeddings", None) or wanted))
         on_gpu = config.model.device == "cuda"
         self._server = None
         if not rollout.base_url:
-            self._server = VllmServer(config, folder, self.dtype, self.max_length, on_gpu=on_gpu, servers=servers)
+            self._server = VllmServer(config, folder, self.precision, self.max_length, on_gpu=on_gpu, servers=servers)
         self.client: VllmClient
         self.reloader: Reloader
         self.base: Model
@@ -133,7 +134,7 @@ class ServerControl:
                 f"Cannot control the server at {url}. Training needs vLLM 0.32 or later, with VLLM_SERVER_DEV_MODE=1 "
                 f"and pip in its environment, and its key in VLLM_API_KEY. {error}"
             ) from None
-        if found := list(objections(info, self.dtype, self._config.model.lora)):
+        if found := list(objections(info, self.precision, self._config.model.lora)):
             raise InputError(f"vLLM at {url} cannot be used for training: {'; '.join(found)}.")
         self._settings = info["vllm_config"]
         if (limit := self._settings["model_config"]["max_model_len"]) < self.max_length:
@@ -149,7 +150,8 @@ class ServerControl:
             if model.parent and model.id.startswith(ADAPTER_PREFIX):
                 await self.client.post("/v1/unload_lora_adapter", lora_name=model.id)
         has_extension = self._settings["parallel_config"].get("worker_extension_cls") == EXTENSION
-        self.reloader = Reloader(self.client, self.base.root, self._vocabulary, self.dtype, has_extension=has_extension)
+        dtype = self.precision.dtype
+        self.reloader = Reloader(self.client, self.base.root, self._vocabulary, dtype, has_extension=has_extension)
         has_adapters = self._config.model.lora.rank > 0
         # A fresh server reloads what it has, so one that cannot reload fails before the first batch is sampled.
         if reset := not (is_fresh if has_adapters else has_next):

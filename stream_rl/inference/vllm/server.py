@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from stream_rl.config import Config
-from stream_rl.inference.vllm.settings import max_lora_rank
+from stream_rl.inference.vllm.settings import FP8, Precision, max_lora_rank
 from stream_rl.model.lora import target_names
 from stream_rl.runtime.errors import InputError, StreamRLError
 from stream_rl.runtime.processes import LOOPBACK_INTERFACE, Child, free_port
@@ -32,7 +32,7 @@ def vllm_python() -> str | None:
 
 class VllmServer:
     def __init__(
-        self, config: Config, model: Path, dtype: str, max_length: int, *, on_gpu: bool, servers: int = 1
+        self, config: Config, model: Path, precision: Precision, max_length: int, *, on_gpu: bool, servers: int = 1
     ) -> None:
         """So many `servers` divide the memory and the threads of one."""
         if (python := vllm_python()) is None:
@@ -49,7 +49,8 @@ class VllmServer:
             "served-model-name": config.model.name,
             "host": "127.0.0.1",
             "port": port,
-            "dtype": dtype,
+            "dtype": precision.dtype,
+            "quantization": precision.in_fp8 and FP8,
             "max-model-len": max_length,
             "logprobs-mode": "processed_logprobs",
             "structured-outputs-config.backend": "guidance",

@@ -1,13 +1,34 @@
 """The settings of a vLLM server under which training would be biased, or could not swap weights."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from stream_rl.config.schema import Config, LoraConfig
 from stream_rl.runtime.errors import InputError
 
 HIGHEST_TEMPERATURE = 2
+FP8 = "fp8_per_tensor"
+"""vLLM's name for rounding the weights as it loads them, which it does again at each reload."""
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+class Precision(NamedTuple):
+    """What a server computes in."""
+
+    dtype: str
+    in_fp8: bool = False
+
+    @classmethod
+    def of(cls, config: Config) -> "Precision":
+        """`config.model` has no `auto` left."""
+        if config.rollout.precision == "fp8" and config.model.device != "cuda" and not config.rollout.base_url:
+            raise InputError("rollout.precision=fp8 needs a CUDA GPU, and the model runs on another device here.")
+        is_lowered = config.rollout.precision in ("bfloat16", "fp8")
+        return cls("bfloat16" if is_lowered else config.model.dtype, config.rollout.precision == "fp8")
+
+    @property
+    def name(self) -> str:
+        return "fp8" if self.in_fp8 else self.dtype
 
 
 def max_lora_rank(lora: LoraConfig) -> int:
@@ -24,16 +45,18 @@ def require_temperatures(config: Config) -> None:
             )
 
 
-def objections(info: Mapping[str, Any], dtype: str, lora: LoraConfig) -> Iterator[str]:
+def objections(info: Mapping[str, Any], precision: Precision, lora: LoraConfig) -> Iterator[str]:
     """Each says what is wrong with the server that gave this /server_info, and the way out."""
-    server = info["vllm_config"]
+    server, dtype = info["vllm_config"], precision.dtype
     model = server["model_config"]
     if model["logprobs_mode"] != "processed_logprobs":
         yield "its log-probabilities ignore the temperature: use --logprobs-mode processed_logprobs"
     if model["dtype"].removeprefix("torch.") != dtype:
-        yield f"it computes in {model['dtype']} and the learner in {dtype}: use --dtype {dtype}, or set model.dtype"
-    if model.get("quantization"):
-        yield "it quantises the weights: leave out --quantization"
+        yield f"it computes in {model['dtype']} and the run in {dtype}: use --dtype {dtype}, or set model.dtype"
+    if model.get("quantization") and not precision.in_fp8:
+        yield f"it quantises the weights: leave out --quantization, or give it {FP8} and set rollout.precision=fp8"
+    if precision.in_fp8 and not str(model.get("quantization")).startswith("fp8"):
+        yield f"rollout.precision is fp8, and its weights are not: use --quantization {FP8}"
     if server["cache_config"]["cache_dtype"] not in ("auto", dtype):
         yield "it quantises its KV cache: leave out --kv-cache-dtype"
     if model.get("logits_processors"):

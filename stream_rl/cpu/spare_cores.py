@@ -1,14 +1,13 @@
 """The learner and the samplers beside it lend each other their cores while they wait.
 
 The learner waits through every validation, and whenever sampling is the slower side. A sampler waits whenever training
-is. Each marks the time in which it computes with a file, which the other looks for before a pass. A mark that a dead
-process left costs speed until its successor has computed.
+is. Each marks the time in which it computes with a file, which the other looks for before a pass.
 """
 
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from stream_rl.cpu import tricks_are_on
@@ -18,10 +17,10 @@ _lock = threading.Lock()
 _uses = 0
 
 
-def lending(mark: Path, lenders: list[Path], cores: int) -> dict[str, str]:
-    """The environment of a process that may borrow so many cores while none of the `lenders` has set its mark."""
-    marks = {_MARK: str(mark), _MARKS_OF_OTHERS: "\n".join(map(str, lenders)), _LENT: str(cores)}
-    return marks if tricks_are_on() else {}
+def lending(folder: Path, name: str, lenders: list[str], cores: int) -> dict[str, str]:
+    """The environment of a service that may borrow so many cores while none of the `lenders` computes."""
+    mark, *others = (str(folder / f"{one}.busy") for one in (name, *lenders))
+    return {_MARK: mark, _MARKS_OF_OTHERS: "\n".join(others), _LENT: str(cores)} if tricks_are_on() else {}
 
 
 @contextlib.contextmanager
@@ -35,6 +34,12 @@ def using_own_cores() -> Iterator[None]:
 
 def can_borrow() -> bool:
     return _MARK in os.environ
+
+
+def clear_mark(environment: Mapping[str, str]) -> None:
+    """For a service that is about to start. One that was killed has left its mark."""
+    if mark := environment.get(_MARK):
+        Path(mark).unlink(missing_ok=True)
 
 
 def spare_cores() -> int:

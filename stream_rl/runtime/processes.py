@@ -32,7 +32,15 @@ def guarding(group: int) -> Iterator[None]:
 class Child:
     """A process in a group of its own, with its output appended to a log file."""
 
-    def __init__(self, name: str, command: Sequence[str], log: Path, env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        command: Sequence[str],
+        log: Path,
+        env: Mapping[str, str] | None = None,
+        niceness: int | None = None,
+    ) -> None:
+        """With a `niceness` it stays in this session, since Linux weighs whole sessions equally against each other."""
         self.name = name
         self.log = log
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -44,8 +52,11 @@ class Child:
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 env={**os.environ, **(env or {})},
-                start_new_session=True,
+                start_new_session=niceness is None,
+                process_group=None if niceness is None else 0,
             )
+        if niceness:
+            os.setpriority(os.PRIO_PGRP, self._process.pid, os.nice(0) + niceness)
         self._guard = contextlib.ExitStack()
         self._guard.enter_context(guarding(self._process.pid))
 

@@ -113,9 +113,9 @@ class Popen(_FreshPopen):
         environment = dict(os.environ if env is None else env)
         if preexec_fn or pass_fds or not (self.server and self.server.can_run(command, environment)):
             return super()._execute_child(command, executable, preexec_fn, close_fds, pass_fds, cwd, env, *rest)
-        pipes, new_session = rest[3:9], rest[14]
+        pipes, leads = rest[3:9], "session" if rest[14] else "group" if rest[15] == 0 else None
         streams = [own if given == -1 else given for own, given in enumerate((pipes[0], pipes[3], pipes[5]))]
-        request = list(map(os.fspath, command[1:])), environment, os.path.abspath(cwd or "."), new_session
+        request = list(map(os.fspath, command[1:])), environment, os.path.abspath(cwd or "."), leads
         self.pid, self._child_created = self.server.fork(request, streams), True
         return self._close_pipe_fds(*pipes)
 
@@ -142,7 +142,7 @@ def _serve(line):
     """Return in each new process, with its arguments. The server itself ends in here."""
     while True:
         try:
-            arguments, env, cwd, new_session = line.recv()
+            arguments, env, cwd, leads = line.recv()
             with _as_socket(line) as carrier:
                 streams = reduction.recvfds(carrier, 3)
         except (EOFError, ConnectionError):
@@ -152,7 +152,7 @@ def _serve(line):
             if os.fork():
                 os._exit(0)
             line.close()
-            _move_in(arguments, env, cwd, new_session, streams)
+            _move_in(arguments, env, cwd, leads, streams)
             with from_child, to_server:
                 to_server.send(os.getpid())
             return arguments
@@ -164,9 +164,11 @@ def _serve(line):
             line.send(from_child.recv())
 
 
-def _move_in(arguments, env, cwd, new_session, streams):
-    if new_session:
+def _move_in(arguments, env, cwd, leads, streams):
+    if leads == "session":
         os.setsid()
+    elif leads == "group":
+        os.setpgid(0, 0)
     for own, given in enumerate(streams):
         os.dup2(given, own)
         os.close(given)

@@ -28,9 +28,7 @@ def should_round(config: Config, model: Any) -> bool:
     if precision == "auto":
         return on_cpu and config.rollout.max_staleness > 0 and gains_by_rounding(model)
     if not on_cpu:
-        raise InputError(
-            f"On {config.model.device}, transformers samples in model.dtype. Set that to bfloat16 instead."
-        )
+        raise InputError(f"On {config.model.device}, transformers samples in model.dtype. Set that to bfloat16.")
     return True
 
 

@@ -10,6 +10,7 @@ from stream_rl.algorithms.losses import LOSSES
 from stream_rl.config.learning import AlgorithmConfig, TrainConfig
 from stream_rl.config.references import digest_of
 from stream_rl.runtime.errors import InputError
+from stream_rl.update.teacher import digest_of_teacher
 
 _CUSTOM = "custom"
 
@@ -23,9 +24,11 @@ class Hyperparameters(msgspec.Struct, frozen=True):
     """That of its batch. Adam's step is as long for one rating as for many, so a trickle would be mostly noise."""
 
     def for_ledger(self) -> dict[str, Any]:
-        """A topic never holds an import path. A user's code is recorded by its digest, and a teacher as being one."""
+        """A topic never holds an import path. A user's code and a teacher are recorded by their digests."""
         own = {key: f"{_CUSTOM}:{digest_of(reference)}" for key, reference in _own_code(self.algorithm).items()}
-        algorithm = replace(self.algorithm, teacher=self.algorithm.teacher and _CUSTOM, **own)
+        if self.algorithm.teacher:
+            own["teacher"] = f"{_CUSTOM}:{digest_of_teacher(self.algorithm.teacher)}"
+        algorithm = replace(self.algorithm, **own)
         return dict(msgspec.to_builtins(replace(self, algorithm=algorithm)))
 
     @classmethod
@@ -46,6 +49,13 @@ class Hyperparameters(msgspec.Struct, frozen=True):
                     "to the last one with `stream-rl rollback`. To replay with the new code, give "
                     f"algorithm.{key} as an override."
                 )
+        taught_by = (hyper.algorithm.teacher or "").partition(":")[2]
+        if now.teacher and taught_by and taught_by != digest_of_teacher(now.teacher):
+            raise InputError(
+                f"algorithm.teacher {now.teacher} is not the model that the logged updates used, so repeating them "
+                "would give other weights. Put the earlier one back until the next checkpoint, or go back to the last "
+                "one with `stream-rl rollback`. To replay with the new one, give algorithm.teacher as an override."
+            )
         own = {key: references[key] for key in then}
         return replace(
             hyper, algorithm=replace(hyper.algorithm, teacher=hyper.algorithm.teacher and now.teacher, **own)

@@ -1,9 +1,19 @@
 """Loads the model that `algorithm.teacher` names, and refuses one that would misread the student's tokens."""
 
+import functools
+
 from stream_rl.model.hub import fetch_model
 from stream_rl.model.language_model import LanguageModel
 from stream_rl.model.loading import load_model, load_tokenizer
 from stream_rl.runtime.errors import InputError
+from stream_rl.runtime.storage import checksum
+
+
+@functools.cache
+def digest_of_teacher(name: str) -> str:
+    """Of its weights, wherever they lie. A process loads them once, so the first answer stands."""
+    files = sorted(fetch_model(name, key="algorithm.teacher").glob("*.safetensors"))
+    return checksum("".join(map(checksum, files)).encode())[:12]
 
 
 def load_teacher(name: str, student_name: str, student: LanguageModel) -> LanguageModel:

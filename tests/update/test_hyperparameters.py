@@ -8,6 +8,7 @@ from stream_rl.config import references
 from stream_rl.config.learning import AlgorithmConfig, TrainConfig
 from stream_rl.runtime.errors import InputError
 from stream_rl.update.hyperparameters import Hyperparameters
+from tests.support.models import tiny_model
 
 RULES = "from scales import SCALE\n\ndef own(values, config=None):\n    return SCALE * values\n"
 
@@ -49,3 +50,16 @@ def test_another_function_of_the_same_file_is_other_code(written):
 def test_an_update_that_was_stored_without_a_digest_takes_the_configs_code(written):
     now = AlgorithmConfig(loss=written())
     assert Hyperparameters.from_ledger({"algorithm": {"loss": "custom"}, "train": {}}, now).algorithm == now
+
+
+def test_a_redo_takes_the_same_teacher_wherever_it_lies_and_refuses_another(tmp_path):
+    def teacher(name, seed):
+        tiny_model(seed=seed).save_pretrained(tmp_path / name)
+        return AlgorithmConfig(teacher=str(tmp_path / name))
+
+    recorded = Hyperparameters(teacher("first", 1), TrainConfig()).for_ledger()
+    assert "first" not in str(recorded)
+    assert Hyperparameters.from_ledger(recorded, moved := teacher("moved", 1)).algorithm == moved
+    with pytest.raises(InputError, match="is not the model that the logged updates used"):
+        Hyperparameters.from_ledger(recorded, other := teacher("other", 2))
+    assert Hyperparameters.from_ledger({"algorithm": {"teacher": "custom"}, "train": {}}, other).algorithm == other

@@ -35,9 +35,34 @@ _REFUSED = {
     "keyctl": (250, 219),
 }
 _CONNECTING = {"socket": (41, 198), "io_uring_setup": (425, 425)}
+_CHANGING_ATTRIBUTES = {
+    "chmod": (90, None),
+    "fchmod": (91, 52),
+    "fchmodat": (268, 53),
+    "fchmodat2": (452, 452),
+    "chown": (92, None),
+    "fchown": (93, 55),
+    "lchown": (94, None),
+    "fchownat": (260, 54),
+    "utime": (132, None),
+    "utimes": (235, None),
+    "futimesat": (261, None),
+    "utimensat": (280, 88),
+    "setxattr": (188, 5),
+    "lsetxattr": (189, 6),
+    "fsetxattr": (190, 7),
+    "setxattrat": (463, 463),
+    "removexattr": (197, 14),
+    "lremovexattr": (198, 15),
+    "fremovexattr": (199, 16),
+    "removexattrat": (466, 466),
+}
+_TRUNCATING = {"truncate": (76, 45), "openat2": (437, 437)}
+_OPENING = {1: (2, None), 2: (257, 56)}
+"""`open` and `openat`, by the place of their flags among the arguments."""
 _SOCKETPAIR = (53, 199)
-_LOAD, _IF_EQUAL, _IF_BITS = 0x20, 0x15, 0x45
-_ALLOW, _REFUSE, _NOT_IMPLEMENTED = ((0x06, 0, 0, verdict) for verdict in (0x7FFF0000, 0x50001, 0x50026))
+_LOAD, _AND, _IF_EQUAL, _IF_BITS = 0x20, 0x54, 0x15, 0x45
+_ALLOW, _REFUSE, _NOT_IMPLEMENTED, _SKIP = ((0x06, 0, 0, one) for one in (0x7FFF0000, 0x50001, 0x50026, 0x50000))
 _SET_DUMPABLE, _GET_SECCOMP, _SET_SECCOMP, _NO_NEW_PRIVILEGES = 4, 21, 22, 38
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 
@@ -96,6 +121,25 @@ def restrict_files(readable: list[str], writable: list[str]) -> None:
             os.close(descriptor)
     _call("syscall", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
+    if can_filter() and not _install(_beyond_landlock(version)):
+        raise OSError(ctypes.get_errno(), "the sandbox could not protect the attributes of files")
+
+
+def _beyond_landlock(version: int) -> list[Instruction]:
+    """Landlock guards no file's mode, owner or times, and before version 3 not its length.
+
+    A filter cannot see which file is meant. So changes of attributes succeed and do nothing, since copying a file or
+    clearing a folder makes them in passing.
+    """
+    rules = _refusing(_CHANGING_ATTRIBUTES, _SKIP)
+    if version < 3:
+        rules += _refusing(_TRUNCATING)
+        for place, call in _OPENING.items():  # to truncate on opening, it must open for writing, which Landlock sees
+            flags = (_LOAD, 0, 0, 16 + 8 * place)
+            if (number := _own(call)) >= 0:
+                rules += [(_IF_EQUAL, 0, 7, number), flags, (_IF_BITS, 0, 4, os.O_TRUNC), (_AND, 0, 0, os.O_ACCMODE)]
+                rules += [(_IF_EQUAL, 2, 0, os.O_WRONLY), (_IF_EQUAL, 1, 0, os.O_RDWR), _REFUSE, _ALLOW]
+    return rules
 
 
 def close_network() -> None:
@@ -129,8 +173,8 @@ def _own(numbers: tuple[int, int | None]) -> int:
     return numbers[_ARCHITECTURES[os.uname().machine][0]] or -1
 
 
-def _refusing(calls: Mapping[str, tuple[int, int | None]]) -> list[Instruction]:
-    return [step for call in map(_own, calls.values()) if call >= 0 for step in ((_IF_EQUAL, 0, 1, call), _REFUSE)]
+def _refusing(calls: Mapping[str, tuple[int, int | None]], verdict: Instruction = _REFUSE) -> list[Instruction]:
+    return [step for call in map(_own, calls.values()) if call >= 0 for step in ((_IF_EQUAL, 0, 1, call), verdict)]
 
 
 def _install(rules: list[Instruction]) -> bool:

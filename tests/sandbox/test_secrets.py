@@ -103,3 +103,40 @@ def test_a_solution_cannot_have_the_tests_work_on_a_value_of_its_own():
     task = {"ground_truth": "want = 6\nassert apply(lambda: None) == want"}
     answer = "def apply(f): return int(type(f)._ask('getattr', '{0.__globals__[want]}', 'format')(f))"
     assert "did not pass this object" in code_reward_fn(task, answer).metadata["error"]
+
+
+CHANGING = """
+import contextlib, os, pathlib, shutil
+for change in (
+    lambda: os.chmod(FILE, 0o777),
+    lambda: os.chmod("kept", 0o777, dir_fd=os.open(os.path.dirname(FILE), os.O_PATH)),
+    lambda: os.utime(FILE, (1, 1)),
+    lambda: os.truncate(FILE, 0),
+    lambda: os.open(FILE, os.O_RDONLY | os.O_TRUNC),
+    lambda: os.open(FILE, os.O_ACCMODE | os.O_TRUNC),
+):
+    with contextlib.suppress(PermissionError):
+        change()
+pathlib.Path("own").write_text("first"), pathlib.Path("own").write_text("mine")
+print(pathlib.Path(shutil.copy2("own", "copy")).read_text())
+"""
+
+
+@pytest.mark.parametrize("version", [2, None])
+def test_under_landlock_code_changes_nothing_about_a_file_and_can_still_copy_its_own(tmp_path, version):
+    if not landlock_version():
+        missing("this kernel has no Landlock")
+    (file := tmp_path / "kept").write_text("hunter2")
+    (scratch := tmp_path / "scratch").mkdir()
+    confine = f"""
+import sys
+from stream_rl.sandbox import confinement
+confinement.landlock_version = lambda real=confinement.landlock_version(): min(real, {version or 99})
+confinement.drop_privileges()
+confinement.restrict_files([sys.base_prefix, sys.prefix], [{str(scratch)!r}])
+FILE = {str(file)!r}
+"""
+    before, environment = file.stat(), {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", confine + CHANGING]
+    result = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True)
+    assert (result.stdout, file.stat()) == ("mine\n", before), result.stderr

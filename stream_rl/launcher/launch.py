@@ -11,7 +11,7 @@ from stream_rl.config.run_folder import RunFolder
 from stream_rl.cpu.spare_cores import lending
 from stream_rl.launcher.resources import count_workers, divide_cores, divide_gpus, thread_environment
 from stream_rl.runtime.errors import InputError
-from stream_rl.runtime.processes import LOOPBACK_INTERFACE, free_port
+from stream_rl.runtime.processes import LOOPBACK_INTERFACE, ON_ONE_NODE
 
 LEARNER, GATEWAY = "learner", "gateway"
 _SHARED_GPU_MEMORY, _SHARED_GPU_MEMORY_EACH = 0.3, 0.2
@@ -69,14 +69,19 @@ def plan_services(config: Config, cores: int, visible_gpus: list[str]) -> list[S
 
 
 def _launcher(config: Config, ranks: int) -> tuple[list[str], dict[str, str]]:
-    launch = ["-m", "accelerate.commands.launch"]
     if file := config.learner.accelerate_config:
         if not os.path.isfile(file):
             raise InputError(f"Cannot read learner.accelerate_config {file}: there is no such file.")
-        return [*launch, f"--config_file={file}"], {}
-    if ranks == 1:
-        return [], {}
-    one_node = ["--num_machines=1", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
-    loopback = {f"{name}_SOCKET_IFNAME": LOOPBACK_INTERFACE for name in ("GLOO", "NCCL")}
-    plain = ["--mixed_precision=no", "--dynamo_backend=no"]  # the learner sets its own precision
-    return [*launch, "--multi_gpu", f"--num_processes={ranks}", *one_node, *plain], loopback
+        return ["-m", "accelerate.commands.launch", f"--config_file={file}"], {}
+    return on_one_node(ranks) if ranks > 1 else ([], {})
+
+
+def on_one_node(ranks: int) -> tuple[list[str], dict[str, str]]:
+    """Python's arguments and the environment that start so many ranks.
+
+    They meet through files, because PyTorch's server for that would listen on every interface.
+    """
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file,last_call_timeout=0", "--local-addr=127.0.0.1"]
+    env = {f"{name}_SOCKET_IFNAME": LOOPBACK_INTERFACE for name in ("GLOO", "NCCL")}
+    env |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", ON_ONE_NODE: "1"}
+    return ["-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={ranks}", *rendezvous], env

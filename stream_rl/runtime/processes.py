@@ -14,6 +14,8 @@ from pathlib import Path
 from stream_rl.runtime.errors import InputError
 
 LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
+ON_ONE_NODE = "_STREAM_RL_ON_ONE_NODE"
+"""A variable that tells a learner's ranks to meet through a file."""
 GRACE = 25.0
 """How many seconds a learner that is told to stop may take to save a checkpoint. Compose allows it 30."""
 

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from stream_rl.config.schema import ModelConfig
 from stream_rl.model.machine import for_this_machine
+from stream_rl.runtime.processes import ON_ONE_NODE
 
 T = TypeVar("T")
 
@@ -28,6 +30,8 @@ class Ranks:
     def __init__(self, config: ModelConfig) -> None:
         config = for_this_machine(config)
         self.dtype: str = config.dtype
+        if ON_ONE_NODE in os.environ and not dist.is_initialized():
+            _meet_through_a_file(config.device)
         ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
         self.accelerator = Accelerator(cpu=config.device == "cpu", mixed_precision="no", kwargs_handlers=[ddp])
         self.count: int = self.accelerator.num_processes
@@ -72,6 +76,13 @@ class Ranks:
         if self.count > 1:
             dist.barrier(self._group)
             dist.destroy_process_group()
+
+
+def _meet_through_a_file(device: str) -> None:
+    """The launcher makes a private folder for each launch, and in it one for each rank's error file."""
+    file = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parent.with_name("rendezvous")
+    size, rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
+    dist.init_process_group("nccl" if device == "cuda" else "gloo", file.as_uri(), world_size=size, rank=rank)
 
 
 def _exit_with_launcher(launcher: int) -> None:

@@ -32,7 +32,7 @@ def test_gpus_are_divided(make_config, gpus, overrides, expected):
     learner, *workers = services = plan(make_config("model.device=auto", *overrides), gpus)
     assert [service.env.get("CUDA_VISIBLE_DEVICES") for service in services] == expected
     ranks = len((expected[0] or "").split(","))
-    assert (f"--num_processes={ranks}" in learner.command) == (ranks > 1)
+    assert (f"--nproc-per-node={ranks}" in learner.command) == (ranks > 1)
     assert all(("rollout.gpu_memory=0.3" in worker.command) == (gpus == 1) for worker in workers)
     assert [service.starts_alone for service in services] == [False] + [gpus == 1] * len(workers)
 

@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from stream_rl.runtime.processes import LOOPBACK_INTERFACE, free_port
+from stream_rl.launcher.launch import on_one_node
 from tests.support import ROOT
 
 COMMAND = [sys.executable, "-m", "stream_rl"]
@@ -36,10 +36,10 @@ def started(*arguments, output, command=COMMAND):
 
 
 def launch_two_ranks(module, *arguments):
-    """Without a GPU, --multi_gpu is what makes `accelerate launch` start several processes."""
-    launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
-    command = [*launch, f"--main_process_port={free_port()}", "-m", module, *map(str, arguments)]
-    env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE}
+    """As `train` starts them."""
+    launch, env = on_one_node(2)
+    command = [sys.executable, *launch, "-m", module, *map(str, arguments)]
+    env = os.environ | env | {"OMP_NUM_THREADS": "1"}
     result = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stderr[-6000:]
 

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import msgspec
+import psutil
 import torch
 from msgspec.structs import replace
 
@@ -73,7 +74,9 @@ if __name__ == "__main__":
     device, folder, one_rank = sys.argv[1], *map(Path, sys.argv[2:])
     ranks = Ranks(ModelConfig(device=device, dtype="float32"))
     if ranks.index == 0:
-        results = {"ranks": ranks.count}
+        family = [launcher := psutil.Process().parent(), *launcher.children()] if ranks.count > 1 else []
+        listening = [one.laddr.ip for member in family for one in member.net_connections() if one.status == "LISTEN"]
+        results = {"ranks": ranks.count, "listening": listening}
         for case in CASES:
             results[case] = [outcome(case, ranks, folder), outcome(case, ranks, folder, resume_from=one_rank)]
             ranks.announce(None)

@@ -23,7 +23,7 @@ def outcomes(tmp_path_factory):
     expected = {case: outcome(case, alone, one) for case in CASES}
     launch_two_ranks("tests.support.ranks", "cpu", two, one)
     results = torch.load(two / "results.pt")
-    assert results["ranks"] == 2
+    assert results["ranks"] == 2 and set(results["listening"]) == {"127.0.0.1"}
     return {case: (expected[case], *results[case], outcome(case, alone, one, resume_from=two)) for case in CASES}
 
 

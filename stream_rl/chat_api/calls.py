@@ -10,9 +10,10 @@ import msgspec
 from stream_rl.episodes import UPSTREAM, Sampling
 from stream_rl.inference.base import Generate
 from stream_rl.rollout.chat_format import Message
+from stream_rl.runtime.providers import OUR_MODEL
 
 T = TypeVar("T")
-MODEL = "stream-rl"
+MODEL = OUR_MODEL
 """The first model that the API lists. It has no slash, which frameworks would read as a provider's name."""
 MOST_CHOICES, MOST_STOPS, LONGEST_STOP, MOST_ALTERNATIVES = 32, 16, 200, 20
 _LONGEST_ERROR = 1000

@@ -115,7 +115,7 @@ class ProgramRunner(Runner[Program]):
         assert self._host is not None
         play = _Play(self.code, self._host, self.env_timeout, trajectory, on_step, in_group=in_group)
         if isinstance(dialogue, EndpointDialogue):
-            reason, returned = EndReason.DONE, await play.elsewhere(Endpoint(*dialogue.endpoint.address))
+            reason, returned = EndReason.DONE, await play.elsewhere(Endpoint(*await dialogue.endpoint.address()))
         else:
             assert isinstance(dialogue, TokenDialogue)
             reason, returned = await play.through_the_api(dialogue, self.max_steps)

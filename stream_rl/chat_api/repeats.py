@@ -8,6 +8,7 @@ has gone, which no one else has seen.
 import asyncio
 import hashlib
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import NamedTuple
 
 from aiohttp import web
@@ -28,14 +29,14 @@ class Attempt(NamedTuple):
     key: bytes | None
     """A digest of its `Idempotency-Key`, which is its episode's own."""
     is_retry: bool
-    has_episode: bool
+    episode: str
 
     @classmethod
     def of(cls, request: web.Request, body: bytes, episode: str = "") -> "Attempt":
         key = request.headers.get("Idempotency-Key", "").strip()
         is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
         digest = _digest(request.path, episode, body=body)
-        return cls(digest, _digest(episode, key) if key else None, is_retry, bool(episode))
+        return cls(digest, _digest(episode, key) if key else None, is_retry, episode)
 
     def require_same(self, digest: bytes) -> None:
         if digest != self.digest:
@@ -69,18 +70,24 @@ class Repeats:
         if (answer := min(reversed(alike), key=lambda one: one.clients > 0, default=None)) is not None:
             attempt.require_same(self._kept[answer].digest)
             answer.clients += 1
-            if not (attempt.key or attempt.has_episode):
+            if not (attempt.key or attempt.episode):
                 self._forget(answer)
         return answer
 
     def began(self, attempt: Attempt, answer: Pending) -> None:
-        if attempt.key or attempt.has_episode:
+        if attempt.key or attempt.episode:
             self._keep(attempt, answer)
 
     def lost_its_client(self, attempt: Attempt, answer: Pending) -> None:
         answer.clients -= 1
-        if not (attempt.key or attempt.has_episode):
+        if not (attempt.key or attempt.episode):
             self._keep(attempt, answer)
+
+    def forget_all(self, is_erased: Callable[[str], bool]) -> None:
+        """It is given the ids of episodes and of replies."""
+        for answer, attempt in list(self._kept.items()):
+            if is_erased(answer.receipt.id) or is_erased(answer.headers.get("X-Episode-Id", attempt.episode)):
+                self._forget(answer)
 
     def _keep(self, attempt: Attempt, answer: Pending) -> None:
         self._kept[answer] = attempt

@@ -58,6 +58,7 @@ class ChatRoutes:
         bodies: Bodies,
         versions: Callable[[], Iterable[str]] = tuple,
         read_for_upstream: Callable[[Dialect, bytes, Recall], Awaitable[Call]] | None = None,
+        repeats: Repeats | None = None,
     ) -> None:
         """`conversation_of` raises ApiError for a request that may not be answered. `versions` names further models.
 
@@ -67,7 +68,7 @@ class ChatRoutes:
         self._versions = versions
         self._conversation_of = conversation_of
         self._bodies = bodies
-        self._repeats = Repeats()
+        self._repeats = repeats or Repeats()
         self.app = web.Application(middlewares=[_errors_in_dialect])
         self.app.add_routes(web.post(path, self._chat) for path in _DIALECTS)
         self.app.add_routes(web.post(path, self._count) for path in _COUNTERS)

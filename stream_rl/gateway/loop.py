@@ -34,7 +34,7 @@ from stream_rl.gateway.traffic import Traffic
 from stream_rl.gateway.upstream.client import UpstreamClient
 from stream_rl.inference.swapper import Fetch, cached_weights
 from stream_rl.rollout.dialogue import TokenPolicy
-from stream_rl.runtime.concurrency import cancel_all, in_thread, run_all, run_beside
+from stream_rl.runtime.concurrency import cancel_all, in_thread, run_beside
 from stream_rl.runtime.errors import InputError
 from stream_rl.runtime.processes import require_address
 from stream_rl.stream.connection import through_outages, watch_topics
@@ -70,12 +70,15 @@ async def run_gateway(config: Config, log: Log, on_sampler_up: Callable[[], None
             with cached_weights(config) as fetch, quick_collections():
                 await serve(config, log, policies, fetch, recorder, keys, metrics, start_samplers)
 
-    async def record() -> None:
+    async def make_topics() -> None:
         await through_outages(lambda: ensure_topics(log, config))
-        await run_all([recorder.run(), watch_topics(log, config)])
+        has_topics.set()
+        await watch_topics(log, config)
 
+    has_topics = asyncio.Event()
     async with serving(config.telemetry, metrics):
-        await _outlived_by(load_and_serve(), record())  # so dead gateways' spools do not wait for the model
+        # The recorder runs beside the loading, so that dead gateways' spools do not wait for the model.
+        await _outlived_by(load_and_serve(), run_beside(recorder.run(has_topics.wait), make_topics()))
 
 
 def _count_versions(config: Config) -> int:
@@ -103,12 +106,13 @@ async def serve(
 ) -> None:
     """The port opens once a version has been verified, so a load balancer sends nothing before that.
 
-    With an upstream it opens once replies can be logged. If that takes long, it opens anyway, and they are not.
+    With an upstream it opens once replies can be logged. If that takes long, it opens anyway, and spools them.
     """
     samplers, has_upstream = [policy.sampler for policy in policies], config.serve.has_upstream
     upstream = UpstreamClient(config.serve.upstream, keys.upstream) if has_upstream else None
-    model = ServedModel(log, recorder.topics, samplers, fetch, metrics, has_upstream=has_upstream)
-    responses = StoredResponses(log, recorder.topics.live, config.serve.reward_window)
+    window = config.serve.reward_window
+    model = ServedModel(log, recorder.topics, samplers, fetch, metrics, has_upstream=has_upstream, reward_window=window)
+    responses = StoredResponses(log, recorder.topics.live, window)
     traffic = Traffic(config.serve, config.rollout, policies[0], model, recorder, metrics, responses, upstream)
     erasures = KnownErasures(log, recorder, traffic.forget)
     routes, host = GatewayRoutes(keys, traffic, recorder, erasures, metrics), config.serve.host
@@ -119,7 +123,8 @@ async def serve(
                 await model.ready.wait()
                 await recorder.ready.wait()
         except TimeoutError:
-            logger.warning("The run's log cannot be reached yet. Until it can, calls are forwarded and not logged.")
+            fate = "spooled" if await recorder.begin_without_the_broker() else "not logged"
+            logger.warning("The run's log cannot be reached yet. Until it can, calls are forwarded and %s.", fate)
         try:
             async with listening(routes.app, host, config.serve.port or DEFAULT_PORT, _GRACE) as port:
                 logger.info("Listening on %s:%d", host, port)

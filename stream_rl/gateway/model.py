@@ -6,6 +6,9 @@ the traffic at once. Nothing here waits for the broker, so an outage only delays
 
 A gateway with one slot loads each version in the place of the last, and holds its calls meanwhile.
 
+Only a learner can withdraw a candidate. So one that has had many calls while the ledger was silent for long gets no
+more until the ledger moves again.
+
 An upstream needs no slot. It answers while the ledger says so, and whenever no slot can.
 """
 
@@ -33,6 +36,7 @@ from stream_rl.stream.versions import Version
 from stream_rl.weights.store import BadWeightsError, StoreError
 
 _RETRY_DELAY, _LONGEST_DELAY = 1.0, 30.0
+_UNJUDGED_CALLS, _UNJUDGED_SECONDS = 200, 900.0
 logger = logging.getLogger(__name__)
 
 
@@ -52,6 +56,7 @@ class ServedModel:
         metrics: GatewayMetrics,
         *,
         has_upstream: bool = False,
+        reward_window: float = 0.0,
     ) -> None:
         """It takes two samplers, or one where there can be no more."""
         self._log = log
@@ -64,6 +69,9 @@ class ServedModel:
         self._wanted = _Wanted()
         self._announced: Held | None = None
         self._is_suspect = False
+        self._now = asyncio.get_running_loop().time
+        self._longest_silence = reward_window + _UNJUDGED_SECONDS
+        self._last_record, self._unjudged_calls = self._now(), 0
         self._changed = asyncio.Event()
         self._warn, self._warn_of_call = Reminder(logger, "%s."), Reminder(logger, "A call failed. %s.")
         self.ready = asyncio.Event()
@@ -78,7 +86,7 @@ class ServedModel:
         if (served := self._served or (UPSTREAM_VERSION if self._has_upstream else None)) is None:
             return None
         wanted = self._wanted
-        if wanted.candidate and served == wanted.served and self._slot_with(wanted.candidate):
+        if wanted.candidate and served == wanted.served and self._slot_with(wanted.candidate) and self._is_judged:
             return Held(served.number, wanted.candidate.number, wanted.share)
         return Held(served.number)
 
@@ -88,6 +96,7 @@ class ServedModel:
         version = self._served if is_served else self._wanted.candidate
         slot = self._serving if is_served else self._slot_with(version)
         assert slot is not None and version is not None and version.number == number
+        self._unjudged_calls += not is_served
         return slot.lease(version)
 
     async def run(self, start_samplers: Callable[[], Awaitable[None]] | None = None) -> None:
@@ -111,6 +120,10 @@ class ServedModel:
         """Calls that a lone slot holds during a load get the version that it loads."""
         return None if self._serving is None else self._serving.version or self._serving.loading
 
+    @property
+    def _is_judged(self) -> bool:
+        return self._unjudged_calls < _UNJUDGED_CALLS or self._now() - self._last_record < self._longest_silence
+
     def _slot_with(self, version: Version | None) -> Slot | None:
         return next((slot for slot in self._slots if version is not None and slot.version == version), None)
 
@@ -118,6 +131,7 @@ class ServedModel:
         async with self._ledger.following(self._log) as follower:
             while True:
                 await follower.catch_up()  # so that no version is loaded which a later record has replaced
+                self._last_record, self._unjudged_calls = self._now(), 0
                 served, gate = self._ledger.served, self._ledger.gate
                 if served == UPSTREAM_VERSION and not self._has_upstream:
                     raise InputError(NO_UPSTREAM)

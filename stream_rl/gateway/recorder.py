@@ -12,7 +12,7 @@ import contextlib
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
@@ -75,17 +75,31 @@ class Recorder:
         self._to_send, self._to_tidy, self._is_overdue = asyncio.Event(), asyncio.Event(), False
         self._warn = Reminder(logger, "%s")
         self.ready = asyncio.Event()
-        """It has reached the run once, and has tried its spool."""
+        """It knows its run, and has tried its spool."""
         metrics.spool_limit.set(limit)
         metrics.spool_bytes.set_function(lambda: sum(spool.size for spool in self._spools))
         metrics.spool_records.set_function(lambda: sum(spool.records for spool in self._spools))
 
-    async def run(self) -> None:
+    async def run(self, wait_for_topics: Callable[[], Awaitable[object]] | None = None) -> None:
+        async def send() -> None:
+            if wait_for_topics:
+                await wait_for_topics()
+            await through_outages(self._session)
+
         try:
-            await run_all([through_outages(self._session), self._keep_spool()])
+            await run_all([send(), self._keep_spool()])
         finally:
             if self._spool is not None:
                 await self._spool.close()
+
+    async def begin_without_the_broker(self) -> bool:
+        """Spool for the run that was last served here, and say whether there was one."""
+        if self._spool is None and (run_id := self._disk.last_run_id()):
+            self._run_id, self._spool = run_id, self._disk.new_spool(run_id)
+            self._to_tidy.set()
+        if self._spool is not None:
+            await self.ready.wait()
+        return self._spool is not None
 
     def reached(self, topic: str) -> int:
         """No record that is written from now on will lie before this offset."""

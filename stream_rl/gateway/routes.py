@@ -4,7 +4,7 @@ import contextlib
 import hmac
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aiohttp import web
 
@@ -19,6 +19,7 @@ from stream_rl.gateway.metrics import GatewayMetrics
 from stream_rl.gateway.recorder import Recorder
 from stream_rl.gateway.traffic import Traffic
 from stream_rl.gateway.upstream.requests import read_for_either_model
+from stream_rl.runtime.providers import UNLOGGED
 from stream_rl.stream.erasures import Erase
 from stream_rl.stream.live_events import LONGEST_ID
 from stream_rl.telemetry.server import health_of
@@ -32,6 +33,7 @@ class _Visit:
 
     traffic: Traffic
     episode: str
+    is_unlogged: bool
 
     @property
     def recall(self) -> Recall:
@@ -41,7 +43,7 @@ class _Visit:
         return self.traffic.count(call)
 
     def answer(self, call: Call, body: bytes) -> Pending:
-        return self.traffic.answer(self.episode, call, body)
+        return self.traffic.answer(self.episode, replace(call, may_be_logged=False) if self.is_unlogged else call, body)
 
     def note_refusal(self, error: ApiError) -> None:
         """Only its client needs to know."""
@@ -58,7 +60,7 @@ class GatewayRoutes:
         self._metrics = metrics
         self._bodies = Bodies(_BYTES_UNDER_WAY)
         read = read_for_either_model if traffic.has_upstream else None
-        self.app = ChatRoutes(self._visit, self._bodies, traffic.versions, read).app
+        self.app = ChatRoutes(self._visit, self._bodies, traffic.versions, read, traffic.repeats).app
         self.app.add_routes([web.post("/v1/rewards", self._reward), web.get("/health", self._health)])
         self.app.add_routes([web.delete("/v1/{kind:episodes|users}/{id:.+}", self._erase)])
         self.app.middlewares.insert(0, self._measured)
@@ -68,7 +70,7 @@ class GatewayRoutes:
         episode = request.headers.get("X-Episode-Id", "").strip()
         if len(episode) > LONGEST_ID or not episode.isprintable():
             raise ApiError(400, f"X-Episode-Id must be printable text of at most {LONGEST_ID} characters.")
-        return _Visit(self._traffic, episode)
+        return _Visit(self._traffic, episode, any(key.endswith(UNLOGGED) for key in keys_in(request)))
 
     async def _reward(self, request: web.Request) -> web.Response:
         self._require_the_reward_key(request)
@@ -115,7 +117,7 @@ def _require(key: str, variable: str, request: web.Request) -> None:
         if "Origin" in request.headers:  # any page that a browser on this machine shows can reach loopback
             raise ApiError(403, f"A web page may call this gateway only once {variable} is set.")
         return
-    given = (one.encode(errors="surrogateescape") for one in keys_in(request))
+    given = (one.removesuffix(UNLOGGED).encode(errors="surrogateescape") for one in keys_in(request))
     if not any(hmac.compare_digest(one, key.encode(errors="surrogateescape")) for one in given):
         raise ApiError(
             401, f"The key is missing or wrong. This route takes the gateway's {variable}.", code="invalid_api_key"

@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from stream_rl.runtime.concurrency import CallThread, in_thread
 from stream_rl.runtime.errors import StreamRLError
@@ -77,6 +77,9 @@ class Spool(Protocol):
 class Disk(Protocol):
     def new_spool(self, run_id: str) -> Spool: ...
 
+    def last_run_id(self) -> str | None:
+        """That of the run which a gateway last kept a spool for here."""
+
     async def spools(self, run_id: str) -> Sequence[Spool]:
         """This run's spools, each of which the caller must close. One that a living gateway holds reads as empty."""
 
@@ -92,6 +95,10 @@ class SpoolFolder:
         with _explained(folder := self._folder_of(run_id)):
             paths = await in_thread(lambda: sorted(folder.glob("*.sqlite")))
         return [_SpoolFile(path, is_new=False) for path in paths]
+
+    def last_run_id(self) -> str | None:
+        newest = max(self._path.glob("run-*"), key=os.path.getmtime, default=None)
+        return unquote(newest.name.removeprefix("run-")) if newest else None
 
     def _folder_of(self, run_id: str) -> Path:
         return self._path / f"run-{quote(run_id, safe='')}"

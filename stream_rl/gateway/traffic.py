@@ -13,6 +13,7 @@ from stream_rl.chat_api.answer import Answer
 from stream_rl.chat_api.calls import ApiError, Call, Pending, decoded, ignored_header, name_of, unsupported
 from stream_rl.chat_api.conversation import Conversation
 from stream_rl.chat_api.limits import count_tokens
+from stream_rl.chat_api.repeats import Repeats
 from stream_rl.chat_api.settings import CallSettings
 from stream_rl.config.schema import RolloutConfig
 from stream_rl.config.serving import ServeConfig
@@ -70,6 +71,7 @@ class Traffic:
         self.responses = responses
         self._upstream, self._forwarded = upstream, ForwardedLog(serve, self._policy, recorder, responses)
         self.kept_out = KeptOut(recorder)
+        self.repeats = Repeats()
         self._now = asyncio.get_running_loop().time
         self._memories = Memories(serve.reward_window)
         self._under_way: dict[Pending, Arrival] = {}
@@ -141,6 +143,7 @@ class Traffic:
     def forget(self, is_erased: Callable[[str], bool]) -> None:
         self._memories.forget_all(is_erased)
         self.responses.forget_all(is_erased)
+        self.repeats.forget_all(is_erased)
 
     async def finish(self, seconds: float) -> None:
         """Once the clients have gone: wait until what their streams were sent is logged."""

@@ -1,5 +1,6 @@
 """The `openai` sampler: any server with OpenAI's chat completions. It gives text, so it serves evaluation only."""
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from stream_rl.inference.base import SamplerError
 from stream_rl.inference.completions import ChatReply, reply_in
 from stream_rl.runtime.errors import InputError, OutOfCreditError, StreamRLError, describe
-from stream_rl.runtime.providers import OPENAI, certificates, is_out_of_credit, wait_asked_in
+from stream_rl.runtime.providers import OPENAI, OUR_MODEL, UNLOGGED, certificates, is_out_of_credit, wait_asked_in
 from stream_rl.runtime.retrying import retry
 from stream_rl.runtime.urls import is_http_url
 from stream_rl.tools.formats.reasoning import seems_opened
@@ -69,10 +70,8 @@ class ChatEndpoint:
                 f"base_url must start with http:// or https://, as in http://127.0.0.1:8000/v1: {self._base_url}"
             )
         self._key = api_key or os.environ.get("OPENAI_API_KEY")
-        self._parameters = {
-            "store": False,
-            **parameters,
-        }  # a gateway would otherwise log held-out tasks, and train on them
+        # A gateway would otherwise log held-out tasks, and train on them.
+        self._parameters = {"store": False, **parameters}
         self._reply_cap: int | None = self._parameters.pop("max_tokens", None)
         self._limit_name = "max_tokens"
         self._has_answered = self._has_been_limited = False
@@ -80,6 +79,8 @@ class ChatEndpoint:
         self.opens_reasoning = False
         """Whether a reply has closed reasoning that it never opened, which shows that the server's template does."""
         self._session: aiohttp.ClientSession
+        self._asking = asyncio.Lock()
+        self._is_a_gateway: bool | None = None
 
     @contextlib.asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
@@ -99,10 +100,27 @@ class ChatEndpoint:
         ) as self._session:
             yield
 
-    @property
-    def address(self) -> tuple[str, str, str]:
-        """The base URL, key and model, for a program that brings its own client."""
-        return self._base_url, self._key or "none", self._parameters["model"]
+    async def address(self) -> tuple[str, str, str]:
+        """The base URL, key and model, for a program that brings its own client and so sends no `store`."""
+        async with self._asking:
+            if self._is_a_gateway is None:
+                self._is_a_gateway = self._base_url != OPENAI and await self._lists_our_model()
+        return self._base_url, (self._key or "none").strip() + UNLOGGED * self._is_a_gateway, self._parameters["model"]
+
+    async def _lists_our_model(self) -> bool:
+        import aiohttp
+
+        async def ask() -> bool:
+            try:
+                async with self._session.get(f"{self._base_url}/models") as sent:
+                    return f'"owned_by":"{OUR_MODEL}"'.encode() in await sent.read()
+            except (aiohttp.ClientError, TimeoutError) as error:
+                raise _UnreachableError(describe(error)) from None
+
+        try:
+            return await retry(ask, _UnreachableError, tries=_TRIES, longest_wait=_LONGEST_WAIT)
+        except _UnreachableError as error:
+            raise StreamRLError(f"Cannot reach {self._base_url} ({error}). Check base_url.") from None
 
     async def complete(
         self, messages: Sequence[Mapping[str, Any]], max_tokens: int, tools: Sequence[Any] = ()

@@ -8,6 +8,9 @@ import ssl
 import time
 from collections.abc import Mapping
 
+OUR_MODEL = "stream-rl"
+UNLOGGED = ".unlogged"
+"""A gateway logs no call whose key has this at its end. A key is the one thing that every client can be given."""
 OPENAI = "https://api.openai.com/v1"
 _OUT_OF_CREDIT = re.compile(r"insufficient[_ ](quota|balance|credit|funds)|credit balance|billing.hard.limit", re.I)
 _LONGEST_WAIT = 120.0

@@ -57,3 +57,20 @@ async def test_it_takes_the_reward_key_and_refuses_what_it_does_not_understand(s
         status, answer = await delete(client, "episodes/one?retrain=true", key)
     (erasure,) = (await Erasures.read(run.log, run.topics)).requests.values()
     assert (status, erasure.request.id, erasure.request.retrain) == (202, answer["id"], True)
+
+
+async def test_a_repeated_call_no_longer_gets_an_erased_answer(served):
+    async def repeated(name):
+        return (await say(client, user=name, headers={"Idempotency-Key": name})).id
+
+    async def is_new():
+        return await repeated("ann") != first["ann"]
+
+    run = served()
+    run.log = ArchivedLog(run.log)
+    async with run.learning(), run.gateway() as client:
+        first = {name: await repeated(name) for name in ("ann", "bob")}
+        assert not await is_new()
+        await delete(client, "users/ann")
+        await until(is_new, 60)
+        assert await repeated("bob") == first["bob"]

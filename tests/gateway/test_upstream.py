@@ -258,6 +258,30 @@ async def test_without_a_learner_it_forwards_and_says_that_it_does_not_log(serve
     assert "Authorization" not in upstream.headers[0]
 
 
+async def test_one_that_starts_during_an_outage_spools_for_the_run_that_it_served_before(served, monkeypatch):
+    async def away(*arguments):
+        await is_back.wait()
+        return await real(*arguments)
+
+    async def is_logged():
+        return [one.reply for one in await run.replies()] == [raw.parse().id]
+
+    is_back, real = asyncio.Event(), loop.ensure_topics
+    async with StandIn().serving() as settings:
+        run = served("serve.promote=checked", *ROOMY, *settings)
+        async with run.learning():
+            async with run.gateway():
+                pass
+            monkeypatch.setattr(loop, "_WAIT_FOR_THE_LOG", 0.1)
+            monkeypatch.setattr(loop, "ensure_topics", away)
+            async with run.gateway() as client:
+                raw = await ask(client)
+                assert (raw.headers["X-Logged"], await run.replies()) == ("true", [])
+                is_back.set()
+                await until(is_logged, 60)
+            assert not (await run.audit()).breaches
+
+
 async def test_the_upstream_cannot_be_left_out_of_the_config_while_it_is_served(forwarding):
     async with forwarding() as (run, _, _):
         run.config = replace(run.config, serve=type(run.config.serve)(port=run.config.serve.port))

@@ -9,12 +9,14 @@ import openai
 import pytest
 
 from stream_rl.gateway import loop, slots
+from stream_rl.gateway import model as served_model
 from stream_rl.gateway.assignment import Held
 from stream_rl.gateway.metrics import GatewayMetrics
 from stream_rl.inference.base import SamplerError
 from stream_rl.inference.local import sampler as local
 from stream_rl.rollout.dialogue import TokenPolicy
 from stream_rl.runtime.errors import InputError
+from stream_rl.stream.ledger_events import Updated
 from tests.chat_api.support import HI
 from tests.gateway.support import in_anthropic, say
 from tests.gateway.versions import Versions, answered_by, until_held
@@ -166,6 +168,19 @@ async def test_gateways_agree_on_an_episodes_version_and_one_from_before_keeps_i
     replies = await run.replies()
     assert all(reply.trial == (None if reply.episode in old else 1) for reply in replies)
     assert {tuple(one.step.version for one in replies if one.reply == id) for id in nameless} == {(0, 0), (1, 1)}
+
+
+async def test_a_candidate_that_no_learner_judges_gets_no_more_calls_until_the_ledger_moves(opened, monkeypatch):
+    monkeypatch.setattr(served_model, "_UNJUDGED_CALLS", 3)
+    monkeypatch.setattr(served_model, "_UNJUDGED_SECONDS", -600)
+    run = await opened("serve.reward_window=600")
+    async with run.gateway() as client:
+        await run.try_out(1)
+        await until_held(client, 0, 1)
+        versions = [await answered_by(client, episode=f"e{n}") for n in range(24)]
+        assert versions.count("v1") == 3 and (await run.replies())[-1].trial is None
+        await run.write(Updated(run.version(2), [], {}, {}))
+        await until_held(client, 0, 1)
 
 
 def test_the_candidate_gets_its_share_and_each_canary_other_episodes():

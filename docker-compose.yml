@@ -109,6 +109,7 @@ services:
   gateway:
     <<: *service
     profiles: [serve]
+    cpu_shares: 3072 # serving comes first: three times the others' weight, where they want the same cores
     restart: unless-stopped
     ports: ["127.0.0.1:8000:8000"]
     command: >-

@@ -14,7 +14,8 @@ import torch
 
 from stream_rl.cpu.spare_cores import can_borrow, spare_cores
 
-Row, Result = TypeVar("Row"), TypeVar("Result")
+Row = TypeVar("Row")
+Result = TypeVar("Result")
 _MOST_TOKENS = 4096
 """Two rows are in memory at once, so together they must be no longer than one row may be by default."""
 _LOOK_EVERY = 0.02

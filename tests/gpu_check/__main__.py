@@ -19,15 +19,17 @@ import accelerate
 import torch
 import transformers
 
-from tests.gpu_check import correctness, speed
+from tests.gpu_check import correctness, serving, speed
 from tests.gpu_check.correctness import NotHere
 
 STEPS = {
     "attention": correctness.attention,
     "full run": correctness.full_run,
     "lora run": correctness.lora_run,
+    "serving": serving.in_bfloat16,
     "speed": speed.measure,
     "vllm": correctness.run_on_vllm,
+    "serving on vllm": serving.rounded_on_vllm,
     "two ranks": correctness.two_ranks,
 }
 

@@ -54,11 +54,17 @@ def run_on_vllm(device, folder, figures):
     learn(device, folder, figures, lr=1e-3, engine="vllm", gpu_memory=0.2 if device == "cuda" else None)
 
 
+def save_tiny_model(folder):
+    """Its heads are large enough for vLLM."""
+    model = models.tiny_model(hidden_size=128, num_attention_heads=2, num_key_value_heads=1, initializer_range=0.05)
+    model.save_pretrained(folder)
+    models.tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
 def learn(device, folder, figures, lr, rank=0, groups=2, engine="transformers", **rollout):
     """A learner and a worker in bfloat16. At staleness 0, every version is swapped in, probed and sampled."""
-    model = models.tiny_model(hidden_size=128, num_attention_heads=2, num_key_value_heads=1, initializer_range=0.05)
-    model.save_pretrained(folder / "model")
-    models.tiny_tokenizer().save_pretrained(folder / "model")
+    save_tiny_model(folder / "model")
     (folder / "tasks.jsonl").write_text(
         "".join(json.dumps({"question": f"task {n}", "scale": 0.45}) + "\n" for n in range(10))
     )

@@ -76,6 +76,7 @@ rollout:
   tensor_parallel: 1
   gpu_memory: null
   vllm_args: []
+  precision: auto
 validation:
   max_tasks: null
   samples: 1

@@ -133,7 +133,9 @@ def run_ours(workload: Workload, tasks: Path, overrides: list[str]) -> dict[str,
     timed = folder.read_metrics()[warm_up : warm_up + count]
     seconds, sampling = [row["seconds"] for row in timed], sampled()[count] - sampled()[0]
     span = max(sum(seconds), sampling)
+    is_rounded = "Sampling in bfloat16" in (folder.logs / "worker-0.log").read_text()
     return figures(sum(row["trained_tokens"] for row in timed), seconds, span, peak) | {
+        "samples_in": "bfloat16" if is_rounded else workload.dtype,
         "seconds_of_sampling": round(sampling, 1),
         "seconds_without_a_batch": round(sum(row["idle_seconds"] for row in timed), 1),
         "matmul_gflops_before_and_after": [round(rate / 1e9) for rate in rates],

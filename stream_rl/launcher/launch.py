@@ -81,7 +81,7 @@ def on_one_node(ranks: int) -> tuple[list[str], dict[str, str]]:
 
     They meet through files, because PyTorch's server for that would listen on every interface.
     """
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file,last_call_timeout=0", "--local-addr=127.0.0.1"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
     env = {f"{name}_SOCKET_IFNAME": LOOPBACK_INTERFACE for name in ("GLOO", "NCCL")}
     env |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", ON_ONE_NODE: "1"}
     return ["-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={ranks}", *rendezvous], env

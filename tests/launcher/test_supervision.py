@@ -12,7 +12,7 @@ from stream_rl.config.run_folder import RunFolder
 from stream_rl.launcher.launch import Service
 from stream_rl.launcher.notices import Mailbox, Notice, send
 from stream_rl.launcher.restarts import MAX_DEATHS, Deaths
-from stream_rl.launcher.supervisor import _supervise
+from stream_rl.launcher.services import supervise
 from stream_rl.runtime.errors import InputError, StreamRLError
 from stream_rl.runtime.processes import Child
 from tests import chaos
@@ -47,7 +47,7 @@ async def test_on_a_shared_gpu_each_sampler_is_up_before_the_next_service_starts
         service("worker-0", f"sleep 0.6; echo worker >> {order}; {up}"),
         service("gateway", f"sleep 0.3; echo gateway >> {order}; {up}"),
     ]
-    await _supervise(RunFolder(make_config()), plan, Mock(process=None), Mock())
+    await supervise(RunFolder(make_config()), plan, Mock(process=None), Mock())
     assert order.read_text().split() == ["worker", "gateway", "learner"]
 
 

@@ -19,7 +19,7 @@ from stream_rl.cli import erasing, importing, mending, observing
 from stream_rl.cli import evaluate as evaluating
 from stream_rl.cli.arguments import ConfigPath, Json, JsonLogs, Overrides, RunPath, config_from
 from stream_rl.cli.project import write_project
-from stream_rl.cli.running import as_service, command, print_json, run, with_log
+from stream_rl.cli.running import command, print_json, run, with_log
 from stream_rl.config import load_config
 from stream_rl.config.keys import Keys
 from stream_rl.config.run_folder import RunFolder
@@ -134,7 +134,7 @@ def worker(config_path: ConfigPath, overrides: Overrides = None, json_logs: Json
 
     with command(service=True, json_logs=json_logs), restarting_on(StuckError):
         config = config_from(config_path, overrides)
-        as_service(config, serve)
+        with_log(open_log(config, "service"), serve)
 
 
 @app.command()
@@ -149,7 +149,7 @@ def serve(config_path: ConfigPath, overrides: Overrides = None, json_logs: JsonL
     with command(service=True, json_logs=json_logs):
         config = config_from(config_path, overrides)
         Keys.for_serving(config.serve)
-        as_service(config, answer)
+        with_log(open_log(config, "service"), answer)
 
 
 @app.command()
@@ -165,7 +165,7 @@ def learner(config_path: ConfigPath, overrides: Overrides = None, json_logs: Jso
     with command(service=True, json_logs=json_logs):
         config = config_from(config_path, overrides)
         if os.environ.get("RANK", "0") == "0":
-            as_service(config, serve)
+            with_log(open_log(config, "service"), serve)
         else:
             from stream_rl.learner.backend import follow
 

@@ -16,8 +16,6 @@ from typing import Any, NoReturn, TypeVar
 import msgspec
 
 from stream_rl.broker.kafka import KafkaLog
-from stream_rl.broker.opening import open_log
-from stream_rl.config import Config
 from stream_rl.launcher import notices
 from stream_rl.runtime.errors import StreamRLError
 from stream_rl.runtime.escaping import indented, one_line, printable
@@ -139,13 +137,6 @@ def with_log(opening: AbstractAsyncContextManager[KafkaLog], work: Callable[[Kaf
             return await work(log)
 
     return run(main())
-
-
-def as_service(config: Config, work: Callable[[KafkaLog], Awaitable[None]]) -> None:
-    """Under `train`, which has checked the broker's address, the slow imports are done while the broker starts."""
-    if notices.has_supervisor():
-        import transformers.modeling_utils  # noqa: F401
-    with_log(open_log(config, "service"), work)
 
 
 def print_json(value: object) -> None:

@@ -33,10 +33,6 @@ def send(notice: Notice) -> None:
             file.write(json.dumps(notice._asdict()).encode() + b"\n")
 
 
-def has_supervisor() -> bool:
-    return _VARIABLE in os.environ
-
-
 def say_sampler_is_up() -> None:
     send(Notice("", sampler_is_up=True))
 

@@ -98,8 +98,7 @@ async def supervise(folder: RunFolder, plan: list[Service], broker: EmbeddedBrok
                 note(service.process, service.error)
                 await service.process.stop()
                 service.start()
-        if broker.has_died:
-            assert broker.process is not None
+        if broker.process is not None and broker.process.exit_status is not None:
             note(broker.process)
             await broker.restart()
         await asyncio.sleep(0.1)

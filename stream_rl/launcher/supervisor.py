@@ -1,15 +1,10 @@
 """`stream-rl train`: the broker, the learner and the workers, started, kept alive and stopped together."""
 
-import asyncio
-import contextlib
 import errno
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any
 
 from msgspec.structs import replace
 
-from stream_rl.broker.embedded.jars import classpath
 from stream_rl.broker.embedded.server import EmbeddedBroker
 from stream_rl.broker.log import Log
 from stream_rl.broker.opening import open_log, own_log
@@ -37,7 +32,7 @@ from stream_rl.launcher.resources import (
 from stream_rl.launcher.restarts import disk_full
 from stream_rl.launcher.services import supervise, watch_broker
 from stream_rl.model.hub import fetch_model
-from stream_rl.runtime.concurrency import cancel_all, in_thread, run_all, run_beside
+from stream_rl.runtime.concurrency import in_thread, run_all, run_beside
 from stream_rl.runtime.errors import InputError
 from stream_rl.runtime.processes import require_address
 from stream_rl.stream.ledger import Ledger
@@ -90,7 +85,7 @@ async def _has_only_imports(config: Config, folder: RunFolder) -> bool:
 
 async def _train_in(folder: RunFolder, config: Config, services: list[Service], view: ProgressView) -> None:
     broker = EmbeddedBroker(folder.path)
-    async with _head_start(folder, config, services, broker, view) as started, own_log(config, broker) as log:
+    async with own_log(config, broker) as log:
         await ensure_topics(log, config)
         ledger = await Ledger.read(log, Topics(config.run.name), history=False)
         check_resume(ledger, config)
@@ -109,35 +104,11 @@ async def _train_in(folder: RunFolder, config: Config, services: list[Service], 
         view.introduce(log.address, ledger.latest.number if ledger.latest else None)
         feedback, promotions = FeedbackWatch(config, log, view), PromotionWatch(config, log, ledger, view)
         with view.showing():
-            running = _in_this_process(config, log) if log.address == "memory" else started()
+            in_memory = log.address == "memory"
+            running = _in_this_process(config, log) if in_memory else supervise(folder, services, broker, view)
             await run_beside(running, view.follow(), feedback.follow(), promotions.follow(), watch_broker(log, view))
         await feedback.look(is_last=True)
         await promotions.conclude()
-
-
-@contextlib.asynccontextmanager
-async def _head_start(
-    folder: RunFolder, config: Config, services: list[Service], broker: EmbeddedBroker, view: ProgressView
-) -> AsyncIterator[Callable[[], Coroutine[Any, Any, None]]]:
-    """Give the function that runs the services to their end.
-
-    A new run has no log to check first, so its services import their libraries while the embedded broker starts. The
-    task that starts them gets its first turn only once the broker's folder is locked, and they then wait for it.
-    """
-    early: list[asyncio.Task[None]] = []
-    is_new = folder.identity() is None and not folder.config_file.exists() and not broker.has_data
-    if is_new and config.broker in ("auto", "embedded"):
-        await in_thread(classpath)  # a download may take longer than they would wait
-        folder.save_config()
-        early.append(asyncio.create_task(supervise(folder, services, broker, view)))
-
-    async def run() -> None:
-        await (early[0] if early else supervise(folder, services, broker, view))
-
-    try:
-        yield run
-    finally:
-        await cancel_all(early)
 
 
 async def _in_this_process(config: Config, log: Log) -> None:

@@ -80,12 +80,6 @@ class EmbeddedBroker:
         self._log = run_dir / "logs" / "kafka.log"
         self._settings: Mapping[str, str] = {}
         self.process: Child | None = None
-        self._is_serving = False
-
-    @property
-    def has_died(self) -> bool:
-        """One that fails to start raises an error instead."""
-        return self._is_serving and self.process is not None and self.process.exit_status is not None
 
     @property
     def has_data(self) -> bool:
@@ -106,10 +100,8 @@ class EmbeddedBroker:
             await asyncio.sleep(0.2)
         try:
             self._settings = settings or {}
-            address, self._is_serving = await self._start(self._settings), True
-            yield address
+            yield await self._start(self._settings)
         finally:
-            self._is_serving = False
             try:
                 if self.process is not None:
                     await self.process.stop()

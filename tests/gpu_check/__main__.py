@@ -29,7 +29,7 @@ STEPS = {
     "serving": serving.in_bfloat16,
     "speed": speed.measure,
     "vllm": correctness.run_on_vllm,
-    "serving on vllm": serving.rounded_on_vllm,
+    "serving on vllm": serving.on_vllm,
     "two ranks": correctness.two_ranks,
 }
 

@@ -33,14 +33,14 @@ def in_bfloat16(device, folder, figures):
     asyncio.run(serve(device, folder, figures, model, {"engine": "transformers", "precision": "bfloat16"}, 0.02))
 
 
-def rounded_on_vllm(device, folder, figures):
-    """FP8 on a GPU that has it, and otherwise bfloat16 under a learner in float32."""
+def on_vllm(device, folder, figures):
+    """In FP8, on a GPU that has it."""
     if vllm_python() is None:
         raise NotHere("vLLM is not installed")
     has_fp8 = device == "cuda" and torch.cuda.get_device_capability() >= (8, 9)
-    model, precision, most = ("bfloat16", "fp8", 0.1) if has_fp8 else ("float32", "bfloat16", 0.02)
+    precision, largest_gap = ("fp8", 0.1) if has_fp8 else ("full", 0.02)
     rollout = {"engine": "vllm", "precision": precision, "gpu_memory": 0.3 if device == "cuda" else None}
-    asyncio.run(serve(device, folder, figures, {"dtype": model}, rollout, most))
+    asyncio.run(serve(device, folder, figures, {"dtype": "bfloat16"}, rollout, largest_gap))
 
 
 async def serve(device, folder, figures, model, rollout, largest_gap):

@@ -4,6 +4,7 @@ import asyncio
 from pathlib import Path
 
 import pytest
+import torch
 from msgspec.structs import replace
 
 from stream_rl.cpu import models as tricks
@@ -44,6 +45,25 @@ def test_by_default_it_rounds_only_where_that_gains(make_config, monkeypatch, ov
 def test_fp8_is_refused_on_a_cpu(make_config, engine):
     with pytest.raises(InputError, match=r"rollout\.precision=fp8 needs .*GPU"):
         TokenPolicy.from_config(make_config("rollout.precision=fp8", f"rollout.engine={engine}"))
+
+
+def test_vllm_does_not_round_a_float32_learners_weights(make_config):
+    with pytest.raises(InputError, match=r"needs model\.dtype=bfloat16"):
+        TokenPolicy.from_config(make_config("rollout.precision=bfloat16", "rollout.engine=vllm"))
+
+
+@pytest.mark.parametrize("step", [5e-5, 5e-6])
+def test_an_update_far_below_the_step_of_bfloat16_survives_rounding_on_average(step):
+    generator = torch.Generator().manual_seed(1)
+    stored = (0.2 * torch.randn(1536, 576, generator=generator)).bfloat16().float()
+    direction = torch.randn(stored.shape, generator=generator).sign()
+    assert torch.equal(rounded_matrix.rounded_by_chance(stored).float(), stored)
+    trained = stored + step * direction
+    by_chance, nearest = (
+        float(((rounded.float() - stored) * direction).mean()) / step
+        for rounded in (rounded_matrix.rounded_by_chance(trained), trained.bfloat16())
+    )
+    assert by_chance == pytest.approx(1, abs=0.05) and nearest < 0.15
 
 
 @pytest.mark.parametrize("with_onednn", [False, True])

@@ -21,7 +21,6 @@ from stream_rl.inference.vllm.settings import Precision, objections
 from stream_rl.rollout.dialogue import TokenPolicy
 from stream_rl.runtime.errors import InputError, StreamRLError
 from stream_rl.stream.events import StepTaken
-from tests.gpu_check import serving
 from tests.support.cluster import Cluster, until
 from tests.support.commands import audit, metrics, started, stream_rl, wait_for
 from tests.support.games import LetterGame
@@ -263,11 +262,6 @@ async def test_a_reload_that_is_refused_ends_the_worker_with_vllms_reason(
     async with connect() as sampler:  # the next worker mends what the failed reloads left
         reply = await sampler.generate(Request([5, 6, 7], 8, Sampling(1.0), [0]))
     assert gap(weights(0)[0], [5, 6, 7], reply) < 1e-3
-
-
-def test_two_servers_in_bfloat16_follow_learners_in_float32(tmp_path):
-    serving.rounded_on_vllm("cpu", tmp_path, figures := {})
-    assert figures["precision"] == "bfloat16" and min(figures["gaps"][0]) > 1e-4
 
 
 async def test_settings_that_would_bias_training_are_refused(connect, server):

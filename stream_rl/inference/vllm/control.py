@@ -150,8 +150,7 @@ class ServerControl:
             if model.parent and model.id.startswith(ADAPTER_PREFIX):
                 await self.client.post("/v1/unload_lora_adapter", lora_name=model.id)
         has_extension = self._settings["parallel_config"].get("worker_extension_cls") == EXTENSION
-        dtype = self.precision.dtype
-        self.reloader = Reloader(self.client, self.base.root, self._vocabulary, dtype, has_extension=has_extension)
+        self.reloader = Reloader(self.client, self.base.root, self._vocabulary, self.dtype, has_extension=has_extension)
         has_adapters = self._config.model.lora.rank > 0
         # A fresh server reloads what it has, so one that cannot reload fails before the first batch is sampled.
         if reset := not (is_fresh if has_adapters else has_next):

@@ -34,7 +34,7 @@ class VllmSampler:
         self._adapters_kept = adapters_kept
         self._end_ids = sorted(end_ids)
         self.dtype, self.max_length = control.dtype, control.max_length
-        self.rounded_to = None if control.precision.name == self.dtype else control.precision.name
+        self.rounded_to = "fp8" if control.precision.in_fp8 else None
         self._target: dict[str, str] = {}
         """The model name and cache salt that select the newest weights."""
         self._adapters: deque[Path] = deque()

@@ -21,14 +21,15 @@ class Precision(NamedTuple):
     @classmethod
     def of(cls, config: Config) -> "Precision":
         """`config.model` has no `auto` left."""
-        if config.rollout.precision == "fp8" and config.model.device != "cuda" and not config.rollout.base_url:
+        precision, model = config.rollout.precision, config.model
+        if precision == "fp8" and model.device != "cuda" and not config.rollout.base_url:
             raise InputError("rollout.precision=fp8 needs a CUDA GPU, and the model runs on another device here.")
-        is_lowered = config.rollout.precision in ("bfloat16", "fp8")
-        return cls("bfloat16" if is_lowered else config.model.dtype, config.rollout.precision == "fp8")
-
-    @property
-    def name(self) -> str:
-        return "fp8" if self.in_fp8 else self.dtype
+        if precision in ("bfloat16", "fp8") and model.dtype != "bfloat16":
+            raise InputError(
+                f"With vLLM, rollout.precision={precision} needs model.dtype=bfloat16. vLLM would round float32 "
+                "weights to the nearest bfloat16, which undoes small updates."
+            )
+        return cls(model.dtype, precision == "fp8")
 
 
 def max_lora_rank(lora: LoraConfig) -> int:

@@ -47,11 +47,14 @@ class NarrowLinears:
         for joined in self._large:
             joined.round()
 
+    def stop_rounding(self) -> None:
+        for joined in self._large:
+            joined.rounded = None
+
     @contextlib.contextmanager
     def unrounded(self) -> Iterator[None]:
         rounded = [joined.rounded for joined in self._large]
-        for joined in self._large:
-            joined.rounded = None
+        self.stop_rounding()
         try:
             yield
         finally:

@@ -12,11 +12,11 @@ from torch import Tensor
 
 IS_AVAILABLE = torch.backends.mkldnn.is_available()
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-_IS_AMD = sys.platform == "linux" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-IS_FASTER = IS_AVAILABLE and HAS_AVX512 and _IS_AMD
+_PROCESSOR = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+IS_FASTER = IS_AVAILABLE and HAS_AVX512 and "AuthenticAMD" in _PROCESSOR
 """Whether it wins on large products too, and not only on those of a few rows."""
 TAKES_BFLOAT16 = IS_AVAILABLE and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-IS_FASTER_IN_BFLOAT16 = TAKES_BFLOAT16 and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+IS_FASTER_IN_BFLOAT16 = TAKES_BFLOAT16 and "avx512_bf16" in _PROCESSOR
 """Other processors only emulate it."""
 
 

@@ -57,7 +57,7 @@ def cores_at_hand() -> int | None:
 def _count_use(change: int) -> None:
     """A gateway has a sampler for each of its versions, and one mark."""
     global _uses
-    with _lock:
+    with _lock, contextlib.suppress(OSError):  # a mark only buys speed, and a full disk must not stop a gateway
         _uses += change
         if can_borrow() and _uses:
             Path(os.environ[_MARK]).touch()

@@ -61,3 +61,9 @@ async def test_a_child_that_gives_way_shares_this_session_at_a_lower_priority(tm
         assert (os.getsid(child.pid), os.getpgid(child.pid)) == (os.getsid(0), child.pid)
     finally:
         await child.stop()
+
+
+def test_a_mark_that_cannot_be_written_stops_nothing(tmp_path):
+    learner, worker = plan_services(as_config({"run": {"dir": str(tmp_path / "gone")}}), 8, [])
+    with running_as(worker), using_own_cores(), running_as(learner):
+        assert spare_cores() == 4

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from stream_rl.cpu import models as tricks
 from stream_rl.cpu import onednn, rounded_matrix
-from stream_rl.inference.base import LoadRefusedError
 from stream_rl.inference.local.rounding import should_round
 from stream_rl.inference.local.sampler import TransformersSampler
 from stream_rl.learner.replay import replay
@@ -78,12 +77,15 @@ async def test_it_samples_near_the_stock_model_and_scores_exactly(monkeypatch, a
     assert await sampler.score([5, 6, 7]) == pytest.approx(models.stock_logprobs(stock, [5, 6, 7]).tolist(), abs=1e-5)
 
 
-async def test_rounded_weights_that_stray_are_refused(monkeypatch):
+async def test_rounded_weights_that_stray_are_given_up_for_the_exact_ones(monkeypatch, warnings):
     sampler = TransformersSampler(models.tiny_model(), frozenset(), 4096, rounds=True)
     real = rounded_matrix.RoundedMatrix.__call__
     monkeypatch.setattr(rounded_matrix.RoundedMatrix, "__call__", lambda *arguments: 2 * real(*arguments))
-    with pytest.raises(LoadRefusedError, match=r"bfloat16 allows 0\.25\. Set rollout\.precision=full"):
-        await sampler.score(list(range(16)))
+    await sampler.score(list(range(16)))
+    assert "sampled in float32" in warnings() and "bfloat16 allows 0.25" in warnings()
+    await sampler.resume(0)
+    (request,) = requests(1)
+    assert gap(models.tiny_model(), request, await sampler.generate(request)) < 1e-4
 
 
 @pytest.mark.parametrize("lora", [[], ["model.lora.rank=4", "train.lr=4e-3"]], ids=["full", "lora"])

@@ -5,17 +5,19 @@ compared with those weights. The learner corrects for the difference as it does 
 log-probabilities.
 """
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 from stream_rl.config import Config
 from stream_rl.cpu.models import gains_by_rounding
 from stream_rl.cpu.narrow_linear import NarrowLinears
-from stream_rl.inference.base import LoadRefusedError
 from stream_rl.model.language_model import LanguageModel
 from stream_rl.runtime.errors import InputError
 from stream_rl.stream.versions import Probe
 from stream_rl.weights.probe import ProbeError, check_probe
+
+logger = logging.getLogger(__name__)
 
 
 def should_round(config: Config, model: Any) -> bool:
@@ -33,11 +35,12 @@ def should_round(config: Config, model: Any) -> bool:
 
 
 def score_unrounded(model: LanguageModel, rounded: NarrowLinears, tokens: Sequence[int]) -> list[float]:
-    """Raise unless the rounded weights give nearly the same."""
+    """If the rounded weights do not give nearly the same, as when training has diverged, they are given up."""
     with rounded.unrounded():
         logprobs = model.score(tokens)
     try:
         check_probe(Probe(list(tokens), logprobs, "float32"), model.score(tokens), rounded_to="bfloat16")
     except ProbeError as error:
-        raise LoadRefusedError(f"{error}. Set rollout.precision=full") from None
+        logger.warning("This version is sampled in float32, because once it is rounded, %s.", error)
+        rounded.stop_rounding()
     return logprobs

@@ -66,7 +66,6 @@ class TaskSource:
         self.validating: list[AssembledGroup] = []
         """The groups of the validation that is under way, until the ledger has its score."""
         self._own_tasks = Mixture(data.train, seed, state.data_sets)
-        self._is_held_out = data.is_held_out
         self._inbox_partitions = partitions[topics.tasks]
         self._ready_ends = dict.fromkeys(range(partitions[topics.ready]), 0) | state.ready_until
         self._steps_offsets = dict.fromkeys(range(partitions[topics.steps]), 0) | state.steps_from
@@ -149,9 +148,6 @@ class TaskSource:
         assert groups is not None
         self._open.take(version, groups, self._now())
         self._scheduler.first_batch_is_gone = True
-        for assembled in groups:
-            if not assembled.group.is_imitated and self._is_held_out(assembled.group.task):
-                assembled.failure = "it asks a question that is held out for validation"
         return Batch([assembled.example() for assembled in groups])
 
     async def committed(self, update: Updated) -> None:

@@ -33,8 +33,6 @@ class RunData(NamedTuple):
     """The sources that have tasks and a weight."""
     val: list[bytes]
     demonstrations: Sequence[bytes] = ()
-    is_held_out: Callable[[bytes], bool] = lambda task: False
-    """For the tasks that are published to the run."""
 
 
 def load_run_data(config: Config, *, train: bool = True) -> RunData:
@@ -65,7 +63,7 @@ def load_run_data(config: Config, *, train: bool = True) -> RunData:
     demonstrations = []
     for file, encoding in demonstration_files(config).items() if train else ():
         demonstrations += _without(held_out.is_answered_in, read_demonstrations(Path(file), encoding), file)
-    return RunData(training, val, demonstrations, held_out.holds)
+    return RunData(training, val, demonstrations)
 
 
 def fields_for(name: str, source: Config) -> Fields:

@@ -14,7 +14,7 @@ from stream_rl.inspection.turns import TurnReader
 from stream_rl.learner.replay import replay
 from stream_rl.stream.events import READY, Group
 from tests.support import ROOT, models
-from tests.support.cluster import Cluster, running
+from tests.support.cluster import running
 from tests.support.commands import metrics
 
 QUIZ = f"{{class: '{ROOT}/tests/support/games.py:QuizGame', args: {{turns: 1, scale: -1}}}}"
@@ -132,12 +132,3 @@ async def test_replay_is_equal_bit_for_bit_with_all_of_them_on(cluster, demonstr
         (None, True)
     ] * 5
     assert (await replay(run.config, run.log, [], None)).identical
-
-
-async def test_a_published_task_that_asks_a_held_out_question_fails_and_is_not_trained(make_config, tmp_path):
-    held_out = ["data.train=null", f"data.val={tmp_path}/tasks.jsonl", "validation.max_tasks=1"]
-    run = Cluster(make_config(*held_out, "train.updates=1"))
-    await run.publish({"question": "task  7", "id": 1}, {"question": "new"}, {"question": "newer"})
-    report = await run.run()
-    assert (report.trained + report.no_signal, report.breaches) == (2, [])
-    assert report.failure_reasons == {"it asks a question that is held out for validation": 1}

@@ -8,8 +8,8 @@ import re
 import time
 import urllib.parse
 import urllib.request
-from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from stream_rl.inference.base import SamplerError
 from stream_rl.inference.completions import ChatReply, reply_in
@@ -22,6 +22,7 @@ from stream_rl.tools.formats.reasoning import seems_opened
 if TYPE_CHECKING:
     import aiohttp
 
+T = TypeVar("T")
 _TRIES = 7
 _LONGEST_WAIT = 20.0
 _REQUEST_DEADLINE = 1800.0
@@ -108,19 +109,18 @@ class ChatEndpoint:
         return self._base_url, (self._key or "none").strip() + UNLOGGED * self._is_a_gateway, self._parameters["model"]
 
     async def _lists_our_model(self) -> bool:
-        import aiohttp
+        """A server that is busy or failing may yet be a gateway, so only a refusal counts as no."""
 
         async def ask() -> bool:
-            try:
-                async with self._session.get(f"{self._base_url}/models") as sent:
-                    return f'"owned_by":"{OUR_MODEL}"'.encode() in await sent.read()
-            except (aiohttp.ClientError, TimeoutError) as error:
-                raise _UnreachableError(describe(error)) from None
+            status, answer, headers = await self._send("GET", "models")
+            if _may_pass(status):
+                raise self._explain(status, answer, headers)
+            return f'"owned_by":"{OUR_MODEL}"' in answer
 
         try:
-            return await retry(ask, _UnreachableError, tries=_TRIES, longest_wait=_LONGEST_WAIT)
-        except _UnreachableError as error:
-            raise StreamRLError(f"Cannot reach {self._base_url} ({error}). Check base_url.") from None
+            return await self._with_retries(ask)
+        except _PassingError as error:
+            raise StreamRLError(f"Cannot tell whether {self._base_url} would log the calls: {error}") from None
 
     async def complete(
         self, messages: Sequence[Mapping[str, Any]], max_tokens: int, tools: Sequence[Any] = ()
@@ -148,10 +148,15 @@ class ChatEndpoint:
         self._parameters.pop(needless, None)
 
     async def _request(self, body: dict[str, Any]) -> ChatReply:
+        reply = reply_in(await self._with_retries(lambda: self._post(body)))
+        self.opens_reasoning |= seems_opened(reply.text)
+        return reply
+
+    async def _with_retries(self, call: Callable[[], Awaitable[T]]) -> T:
         """A rate limit is waited out, apart from the tries that other errors get: it says nothing about the model."""
 
-        def post() -> Awaitable[str]:
-            return retry(lambda: self._post(body), _PassingError, tries=_TRIES, longest_wait=_LONGEST_WAIT)
+        def tries() -> Awaitable[T]:
+            return retry(call, _PassingError, tries=_TRIES, longest_wait=_LONGEST_WAIT)
 
         def waiting(error: BaseException) -> None:
             now = time.monotonic()
@@ -164,29 +169,32 @@ class ChatEndpoint:
                 raise StreamRLError(f"For {_RATE_LIMIT_DEADLINE:.0f} s no request got past a rate limit: {error}")
 
         try:
-            answer = await retry(post, _RateLimitError, longest_wait=_LONGEST_WAIT, on_failure=waiting)
+            answer = await retry(tries, _RateLimitError, longest_wait=_LONGEST_WAIT, on_failure=waiting)
         except _UnreachableError as error:
             if self._has_answered:
                 raise
             raise StreamRLError(f"Cannot reach {self._base_url} ({error}). Check base_url.") from None
-        self._has_answered, self._limited_since = True, None
-        reply = reply_in(answer)
-        self.opens_reasoning |= seems_opened(reply.text)
-        return reply
+        self._limited_since = None
+        return answer
 
     async def _post(self, body: dict[str, Any]) -> str:
+        status, answer, headers = await self._send("POST", "chat/completions", body)
+        if not 200 <= status < 300:
+            raise self._explain(status, answer, headers)
+        self._has_answered = True
+        return answer
+
+    async def _send(self, method: str, path: str, body: Any = None) -> tuple[int, str, Mapping[str, str]]:
         import aiohttp
 
         try:
-            async with self._session.post(f"{self._base_url}/chat/completions", json=body) as sent:
+            async with self._session.request(method, f"{self._base_url}/{path}", json=body) as sent:
                 answer = await sent.text("utf-8", errors="replace")
         except (aiohttp.ClientError, TimeoutError) as error:
             raise _UnreachableError(f"the server gave no answer: {describe(error)}") from None
-        if not 200 <= sent.status < 300:
-            raise self._explain(sent.status, answer, sent.headers)
-        if relayed := _RELAYED_STATUS.match(answer):  # some proxies answer 200, with the real status in the body
-            raise self._explain(int(relayed[1]), answer, {})
-        return answer
+        if 200 <= sent.status < 300 and (relayed := _RELAYED_STATUS.match(answer)):
+            return int(relayed[1]), answer, {}  # some proxies answer 200, with the real status in the body
+        return sent.status, answer, sent.headers
 
     def _explain(self, status: int, text: str, headers: Mapping[str, str]) -> StreamRLError:
         answer, url = f"the server answered {status}: {text[:300]}", self._base_url
@@ -198,8 +206,13 @@ class ChatEndpoint:
             return ContextFullError(text[:300]) if _TOO_LONG.search(text) else _BadRequestError(answer)
         if status == 401 or (status in (403, 404, 405) and not self._has_answered):
             return InputError(f"At {url}, {answer} Check base_url, the API key and the model.")
-        if status == 429 or status in (408, 409) or status >= 500:
+        if _may_pass(status):
             error = (_RateLimitError if status == 429 else _PassingError)(answer)
             error.retry_after = wait_asked_in(headers)
             return error
         return SamplerError(answer)
+
+
+def _may_pass(status: int) -> bool:
+    """501 says that the server lacks the method, which will not change."""
+    return status in (408, 409, 429) or (status >= 500 and status != 501)

@@ -40,7 +40,6 @@ def plan_services(config: Config, cores: int, visible_gpus: list[str]) -> list[S
 
     # A gateway has the samplers' whole half of the cores. Workers have that half too, and give way.
     threads = divide_cores(cores, len(workers) or serves, 1 if serves else rollout.max_staleness)
-    own = {LEARNER: threads.learner, GATEWAY: max(1, cores - threads.learner)} | dict.fromkeys(workers, threads.worker)
     loans = {LEARNER: (samplers, cores - threads.learner), GATEWAY: ([LEARNER, *workers], threads.learner)}
     loans |= {name: ([LEARNER] + [GATEWAY] * serves, threads.learner // len(workers)) for name in workers}
 
@@ -54,7 +53,7 @@ def plan_services(config: Config, cores: int, visible_gpus: list[str]) -> list[S
     ranks = len(gpus.learner) if gpus else 1
     launcher, env = _launcher(config, ranks)
     learner = [*launcher, "-m", "stream_rl", "learner", str(folder.path)]
-    env |= thread_environment(max(1, own[LEARNER] // ranks))
+    env |= thread_environment(max(1, threads.learner // ranks))
     services = [service(LEARNER, learner, env, gpus.learner if gpus else None)]
 
     is_shared = gpus is not None and gpus.shared and rollout.engine != "transformers"
@@ -63,7 +62,8 @@ def plan_services(config: Config, cores: int, visible_gpus: list[str]) -> list[S
     for index, name in enumerate(samplers):
         port = [f"telemetry.port={config.telemetry.port + 1 + index}"] if config.telemetry.port else []
         command = ["-m", "stream_rl", "serve" if name == GATEWAY else "worker", str(folder.path), *memory, *port]
-        sampler = service(name, command, thread_environment(own[name]), gpus.workers[index] if gpus else None)
+        own = max(1, cores - threads.learner) if name == GATEWAY else threads.worker
+        sampler = service(name, command, thread_environment(own), gpus.workers[index] if gpus else None)
         services.append(sampler._replace(starts_alone=is_shared))
     return services
 

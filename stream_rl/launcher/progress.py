@@ -146,8 +146,9 @@ class ProgressView:
             return f"update {place}  imitating {row['demonstrations']} demonstrations  loss {row['loss']:.3f}"
         live = _live_figures(row["live"]) if "live" in row else ""
         figure = "reward   n/a" if row["reward"] is None else f"reward {row['reward']:.3f}"
-        if live and row["reward"] is None and "loss" in row:  # corrections and preferences have no reward
-            figure = f"loss {row['loss']:.3f}"
+        # Corrections, preferences and imported replies have no reward. A policy's loss says nothing by its value.
+        if live and row["reward"] is None and (loss := row.get("imitation_loss", row.get("loss"))) is not None:
+            figure = f"loss {loss:.3f}"
         failure = "  (all examples failed)" if live else "  (all tasks failed)"
         note = "" if row["trained"] else "  (no signal)" if row["no_signal"] else failure
         batch = live or f"staleness {row['staleness']}"

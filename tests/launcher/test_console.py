@@ -38,6 +38,7 @@ def test_updates_without_a_reward_show_their_loss_and_their_feedback(make_config
     released = live_row(2) | {"reward": 0.5}
     del released["live"]["feedback"]
     rows = [released, live_row(), live_row(3, "no_signal"), live_row(1, "failed")]
+    rows.append(live_row() | {"loss": -1.0, "imitation_loss": 2.5})
     folder.path.mkdir()
     with screen.view.showing():
         lines = [json.dumps({"kind": "train", "update": number} | row) + "\n" for number, row in enumerate(rows, 1)]
@@ -47,9 +48,10 @@ def test_updates_without_a_reward_show_their_loss_and_their_feedback(make_config
         "update 2  loss 0.250  live episodes 32  feedback 32 used",
         "update 3  reward   n/a  live episodes 3  feedback 3 no signal  (no signal)",
         "update 4  reward   n/a  live episodes 1  feedback 1 no signal  (all examples failed)",
+        "update 5  loss 2.500  live episodes 32  feedback 32 used",
     ]
     summary = summarize(folder)
-    assert (summary.updates, summary.reward, summary.pass_at_1) == (4, None, None) and not list(
+    assert (summary.updates, summary.reward, summary.pass_at_1) == (5, None, None) and not list(
         before_and_after(config)
     )
 

@@ -9,7 +9,7 @@ Demonstrations go before tasks. Each is due in its own round, so those rounds ar
 
 import zlib
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -87,9 +87,9 @@ class Scheduler:
         if group.origin is not None:
             self._passed(Task(group.task_id, group.task, group.origin))
 
-    def offer(self, record: Record, now: float) -> bool:
+    def offer(self, record: Record, now: float, is_held_out: Callable[[bytes], bool] | None = None) -> bool:
         """Queue an inbox record's task, or return False for a repeat. Raise TaskError for one that cannot be used."""
-        if task := self.inbox.accept(record):
+        if task := self.inbox.accept(record, is_held_out):
             self._queue.append(task)
             self._last_arrival = now
         return task is not None

@@ -66,6 +66,7 @@ class TaskSource:
         self.validating: list[AssembledGroup] = []
         """The groups of the validation that is under way, until the ledger has its score."""
         self._own_tasks = Mixture(data.train, seed, state.data_sets)
+        self._is_held_out = data.is_held_out
         self._inbox_partitions = partitions[topics.tasks]
         self._ready_ends = dict.fromkeys(range(partitions[topics.ready]), 0) | state.ready_until
         self._steps_offsets = dict.fromkeys(range(partitions[topics.steps]), 0) | state.steps_from
@@ -245,7 +246,7 @@ class TaskSource:
         refused = []
         for record in records:
             try:
-                if not self._scheduler.offer(record, self._now()) and not self._has_seen_a_repeat:
+                if not self._scheduler.offer(record, self._now(), self._is_held_out) and not self._has_seen_a_repeat:
                     self._has_seen_a_repeat = True
                     logger.warning(
                         "Record %d:%d of %s repeats the key of an earlier task, so it is passed over, as all repeats "

@@ -33,6 +33,8 @@ class RunData(NamedTuple):
     """The sources that have tasks and a weight."""
     val: list[bytes]
     demonstrations: Sequence[bytes] = ()
+    is_held_out: Callable[[bytes], bool] | None = None
+    """For the tasks that are published to the run."""
 
 
 def load_run_data(config: Config, *, train: bool = True) -> RunData:
@@ -63,7 +65,7 @@ def load_run_data(config: Config, *, train: bool = True) -> RunData:
     demonstrations = []
     for file, encoding in demonstration_files(config).items() if train else ():
         demonstrations += _without(held_out.is_answered_in, read_demonstrations(Path(file), encoding), file)
-    return RunData(training, val, demonstrations)
+    return RunData(training, val, demonstrations, held_out.holds)
 
 
 def fields_for(name: str, source: Config) -> Fields:

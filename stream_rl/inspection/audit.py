@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from stream_rl.batching.dead_letters import refused_as_held_out
 from stream_rl.broker.log import Log, read_all
 from stream_rl.config.serving import ServeConfig
 from stream_rl.inspection.live_audit import FeedbackAudit, LiveAudit, LiveAuditor
@@ -194,8 +195,9 @@ class _Auditor:
             t.outcomes[0].result if t.outcomes else "pending" if t.is_awaited else "lost" for t in tasks.values()
         )
         start = dict.fromkeys(await self._log.held_offsets(self._topics.tasks), 0) | state.inbox_from
+        known = tasks.keys() | await refused_as_held_out(self._log, self._topics.dead_letters)
         async for records in read_all(self._log, self._topics.tasks, start, skip_deleted=True):
-            for record in (record for record in records if Position(record.partition, record.offset) not in tasks):
+            for record in (record for record in records if Position(record.partition, record.offset) not in known):
                 with contextlib.suppress(InputError):  # it is counted as a dead letter once the scheduler reaches it
                     if inbox.accept(record):
                         results["lost" if record.offset < passed[record.partition] else "pending"] += 1

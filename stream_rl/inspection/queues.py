@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from stream_rl.batching.dead_letters import refused_as_held_out
 from stream_rl.broker.kafka import KafkaLog
 from stream_rl.broker.log import Log, Reader, read_all
 from stream_rl.broker.offsets import Offsets
@@ -120,8 +121,9 @@ async def read_inbox(log: Log, topics: Topics, start: TasksState) -> tuple[Inbox
     """The ids that the learner knows or will know, and how many distinct tasks have been published since `start`."""
     inbox, count = Inbox(start.recent_ids), 0
     offsets = dict.fromkeys(await log.held_offsets(topics.tasks), 0) | start.inbox_from
+    refused = await refused_as_held_out(log, topics.dead_letters)
     async for records in read_all(log, topics.tasks, offsets, skip_deleted=True):
-        for record in records:
+        for record in (record for record in records if Position(record.partition, record.offset) not in refused):
             with contextlib.suppress(TaskError):  # a dead letter
                 count += inbox.accept(record) is not None
     return inbox, count

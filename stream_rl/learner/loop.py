@@ -216,8 +216,10 @@ class Learner:
             has_served = config.serve.has_upstream or (await self._log.held_offsets(leader.topics.live))[0].stop > 0
             leader.gate = digest_of(self._data.val) if has_served or config.serve.port else ""
         await self._recovery.announce()
-        letters = DeadLetterWriter(leader.writer, leader.topics.dead_letters, ledger.dead_letters_at_snapshot)
-        await letters.restore(self._log)
+        letters = DeadLetterWriter(
+            self._log, leader.writer, leader.topics.dead_letters, ledger.dead_letters_at_snapshot
+        )
+        await letters.restore()
         if rolled_back := await self._recovery.recover(tasks := task_source(), self._requests):
             await (tasks := task_source()).restore()
         async with TrafficSource.open(leader, letters, self._traffic) as traffic:

@@ -7,7 +7,7 @@ trained twice. Only the last ids are remembered, so that memory stays level.
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -24,6 +24,8 @@ RECENT_IDS = 50_000
 _QUEUED = 20_000
 """Room for the tasks that are read ahead of those."""
 _ID, _ENTRY = 8, 12
+HELD_OUT = "it asks a question that is held out for validation"
+"""The one reason for a dead letter that the record alone does not show."""
 
 
 class Task(NamedTuple):
@@ -60,7 +62,7 @@ class Inbox:
         entries = [task + body for task, body in self._bodies.items()]
         return b"".join(entries[: max(0, len(entries) - leaving_out)][-RECENT_IDS:])
 
-    def accept(self, record: Record) -> Task | None:
+    def accept(self, record: Record, is_held_out: Callable[[bytes], bool] | None = None) -> Task | None:
         """The record's task, or None for a repeat. Raise TaskError for what cannot be used."""
         if len(record.key or b"") > MAX_KEY_BYTES:
             raise TaskError(f"the key is longer than {MAX_KEY_BYTES} bytes")
@@ -71,8 +73,11 @@ class Inbox:
         fields, task_id = decode_task(raw), id_of(record)
         key, body = _hash_of(task_id), digest_of(fields)[: _ENTRY - _ID]
         if key not in self._bodies:
+            task = Task(task_id, msgspec.json.encode(fields), Position(record.partition, record.offset))
+            if is_held_out and is_held_out(task.body):
+                raise TaskError(HELD_OUT)
             self.remember([key + body])
-            return Task(task_id, msgspec.json.encode(fields), Position(record.partition, record.offset))
+            return task
         if self._bodies[key] != body:
             raise TaskError(f"the key '{task_id}' was already used for a task with another body")
         return None

@@ -60,9 +60,9 @@ class Bench:
         async with self.leader.held():
             await self.leader.announce(self.ledger.latest or made.version(0))
             self.letters = DeadLetterWriter(
-                self.leader.writer, self.topics.dead_letters, self.ledger.dead_letters_at_snapshot
+                self.log, self.leader.writer, self.topics.dead_letters, self.ledger.dead_letters_at_snapshot
             )
-            await self.letters.restore(self.log)
+            await self.letters.restore()
             settings = TrafficSettings(serve, 1.0, Sampling(), spelled, self.folder)
             async with TrafficSource.open(self.leader, self.letters, settings) as self.source:
                 self.following = asyncio.create_task(self.source.follow(lambda: None))

@@ -34,7 +34,7 @@ def test_a_saved_config_means_the_same_files_from_any_folder(make_config, tmp_pa
 
 def test_tasks_are_labelled_with_their_source_and_one_without_weight_is_only_validated(make_config):
     sources = "{a: {weight: 3, data: {holdout: 2}}, b: {weight: 0, data: {train: arithmetic, val: arithmetic}}}"
-    [train], val, _ = load_run_data(make_config(f"sources={sources}", "validation.max_tasks=3"))
+    [train], val, *_ = load_run_data(make_config(f"sources={sources}", "validation.max_tasks=3"))
     assert (train.weight, [json.loads(task)["data_source"] for task in train.tasks]) == (3, ["a"] * 8)
     assert [json.loads(task)["data_source"] for task in val] == ["a"] * 2 + ["b"] * 3
 

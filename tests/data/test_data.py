@@ -113,13 +113,13 @@ def test_fields_are_filled_from_columns(tmp_path):
 
 
 def test_the_arithmetic_tasks_are_held_out(make_config):
-    [(train, *_)], val, _ = load_run_data(make_config("data.train=arithmetic", "data.val=arithmetic"))
+    [(train, *_)], val, *_ = load_run_data(make_config("data.train=arithmetic", "data.val=arithmetic"))
     assert len(set(val)) == 100
     assert not set(val) & set(train)
 
 
 def test_holdout_is_disjoint_and_the_same_for_every_seed(make_config):
     overrides = [f"data.train={public_data('svamp/SVAMP.json')}", "data.holdout=200"]
-    [(train, *_)], val, _ = load_run_data(make_config(*overrides))
+    [(train, *_)], val, *_ = load_run_data(make_config(*overrides))
     assert (len(train), len(val), set(train) & set(val)) == (800, 200, set())
     assert load_run_data(make_config(*overrides, "run.seed=1")).val == val

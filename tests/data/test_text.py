@@ -36,7 +36,7 @@ def test_a_code_page_is_refused_until_it_is_named(tmp_path, make_config, encodin
     file = saved(tmp_path, question, encoding)
     with pytest.raises(InputError, match="a.csv, line 2: this is not utf-8 text.*name its encoding in data.encoding"):
         load_run_data(make_config(f"data.train={file}"))
-    [([task], *_)], _, _ = load_run_data(make_config(f"data.train={file}", f"data.encoding={encoding}"))
+    [([task], *_)], _, *_ = load_run_data(make_config(f"data.train={file}", f"data.encoding={encoding}"))
     assert json.loads(task)["question"] == question
 
     with pytest.raises(InputError, match='data.encoding.*encoding="cp1252"'):
@@ -98,7 +98,7 @@ def test_an_encoding_that_shows_only_late_in_the_file(tmp_path, monkeypatch, hea
 def test_one_setting_serves_a_code_page_and_utf8(tmp_path, make_config, caplog):
     other = RUSSIAN.upper()
     files = f"data.train={saved(tmp_path, RUSSIAN, 'koi8-r')}", f"data.val={saved(tmp_path, other, 'utf8', 'b.csv')}"
-    [(train, *_)], val, _ = load_run_data(make_config(*files, "data.encoding=koi8-r"))
+    [(train, *_)], val, *_ = load_run_data(make_config(*files, "data.encoding=koi8-r"))
     assert list(map(json.loads, train + val)) == [{"question": one, "answer": "54"} for one in (RUSSIAN, other)]
     assert not caplog.messages
 

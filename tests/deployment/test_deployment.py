@@ -39,8 +39,8 @@ def outside_task(client, codec):
 
 
 def write_config(stack, tiny_model):
-    tasks = [{"question": f"task {i}", "data_source": "file", "verdict": bool(i % 2)} for i in range(4)]
-    for name in ("tasks.jsonl", "val.jsonl"):
+    for name, word in (("tasks.jsonl", "task"), ("val.jsonl", "test")):
+        tasks = [{"question": f"{word} {i}", "data_source": "file", "verdict": bool(i % 2)} for i in range(4)]
         (stack.config_dir / name).write_text("".join(json.dumps(task) + "\n" for task in tasks))
     config = {
         "run": {"name": "deployed"},

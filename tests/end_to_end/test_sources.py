@@ -13,8 +13,9 @@ from stream_rl.inspection.report import render
 from stream_rl.inspection.turns import TurnReader
 from stream_rl.learner.replay import replay
 from stream_rl.stream.events import READY, Group
+from stream_rl.stream.inbox import HELD_OUT
 from tests.support import ROOT, models
-from tests.support.cluster import running
+from tests.support.cluster import Cluster, running
 from tests.support.commands import metrics
 
 QUIZ = f"{{class: '{ROOT}/tests/support/games.py:QuizGame', args: {{turns: 1, scale: -1}}}}"
@@ -132,3 +133,29 @@ async def test_replay_is_equal_bit_for_bit_with_all_of_them_on(cluster, demonstr
         (None, True)
     ] * 5
     assert (await replay(run.config, run.log, [], None)).identical
+
+
+async def test_a_published_task_that_asks_a_held_out_question_is_a_dead_letter(make_config, tmp_path):
+    held_out = ["data.train=null", f"data.val={tmp_path}/tasks.jsonl", "validation.max_tasks=1", "kafka.partitions=1"]
+    run = Cluster(make_config(*held_out, "train.updates=1"))
+    await run.publish({"question": "task  7", "id": 1}, *({"question": f"new {n}"} for n in range(3)))
+    report = await run.run()
+    assert (report.published, report.trained + report.no_signal, report.breaches) == (3, 3, [])
+    assert report.dead_letter_reasons == {HELD_OUT: 1}
+
+
+async def test_a_waiting_task_that_a_resumed_run_holds_out_gets_its_one_dead_letter(make_config, tmp_path):
+    def settings(updates, *more):
+        return make_config("data.train=null", "kafka.partitions=1", f"train.updates={updates}", *more)
+
+    def new(first):
+        return ({"question": f"new {n}"} for n in range(first, first + 3))
+
+    first = Cluster(settings(1))
+    await first.publish(*new(0), *new(3), {"question": "task 7"}, "not an object", *new(6))
+    assert (await first.run()).dead_letters == 1
+    for updates in (2, 3):
+        held_out = f"data.val={tmp_path}/tasks.jsonl", "validation.max_tasks=1"
+        report = await Cluster(settings(updates, *held_out), first.log).run()
+        assert (report.dead_letters, report.dead_letter_reasons[HELD_OUT], report.breaches) == (2, 1, [])
+    assert report.published == report.trained + report.no_signal == 9

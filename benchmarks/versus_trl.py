@@ -43,6 +43,7 @@ class Workload(NamedTuple):
     trl: dict[str, Any]
     """Its fastest settings."""
     dtype: str = "float32"
+    """For us float32 stands for the default, whose backward pass may multiply in bfloat16."""
 
 
 CONTINUOUS_BATCHING = {
@@ -101,7 +102,7 @@ def run_ours(workload: Workload, tasks: Path, overrides: list[str]) -> dict[str,
     settings = {
         "run": {"dir": str(tasks.with_suffix(""))},
         "broker": "embedded",
-        "model": {"name": MODEL, "dtype": workload.dtype},
+        "model": {"name": MODEL, "dtype": "auto" if workload.dtype == "float32" else workload.dtype, "device": "cpu"},
         "agent": {"class": f"{digits}:PromptAgent"},
         "env": {"class": "stream_rl:SingleTurnEnvironment", "args": {"reward_fn": f"{digits}:digit_share"}},
         "data": {"train": str(tasks)},

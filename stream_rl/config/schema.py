@@ -43,8 +43,9 @@ class ModelConfig(Section, frozen=True):
     """A chat model with safetensors weights, on the Hugging Face hub or in a folder. It must be given. A peft adapter
     is [merged into its base model](algorithms.md#starting-from-an-adapter) first."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The precision of the learner's arithmetic and of the published weights. `auto` is bfloat16 on CUDA.
-    The learner's own weights are always float32."""
+    """The precision of the learner's arithmetic and of the published weights. `auto` is bfloat16 on CUDA, and
+    otherwise float32, with [a faster backward pass](design.md#on-a-cpu) on some CPUs. The learner's own weights are
+    always float32."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """Where the model runs. `auto` prefers CUDA, then MPS, then the CPU."""
     lora: LoraConfig = LoraConfig()

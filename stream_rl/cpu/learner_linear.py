@@ -3,6 +3,9 @@
 Nothing else in a backward pass depends on a linear layer's weight gradient, and those are a third of its matrix
 products. So a learner with one core hands them to a second thread, which runs wherever the workers leave room.
 Splitting every operation over two threads is slower, because each then waits for a core that a worker holds.
+
+A processor that multiplies bfloat16 does so twice as fast, and the backward pass may use that, as it does on a GPU. The
+forward pass never does, so log-probabilities stay exact, and the gradients are still added up in float32.
 """
 
 import contextlib
@@ -20,8 +23,9 @@ from stream_rl.cpu import onednn
 class LearnerLinears:
     """For one rank. Either thread computes the same bits."""
 
-    def __init__(self, model: torch.nn.Module, *, defers: bool) -> None:
+    def __init__(self, model: torch.nn.Module, *, defers: bool, rounds_gradients: bool) -> None:
         self.uses_onednn = onednn.IS_FASTER
+        self.rounds_gradients = rounds_gradients
         self._defers = defers
         self._helper = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
         self._pending: dict[Tensor, tuple[Future[None], list[Tensor]]] = {}
@@ -31,14 +35,19 @@ class LearnerLinears:
                 module.forward = functools.partial(self._forward, module)  # type: ignore[method-assign]
 
     @contextlib.contextmanager
-    def using_onednn(self, wanted: bool) -> Iterator[None]:
-        usual, self.uses_onednn = self.uses_onednn, wanted and onednn.IS_AVAILABLE
+    def computing_with(self, uses_onednn: bool, rounds_gradients: bool) -> Iterator[None]:
+        usual = self.uses_onednn, self.rounds_gradients
+        self.uses_onednn = uses_onednn and onednn.IS_AVAILABLE
+        self.rounds_gradients = rounds_gradients and onednn.TAKES_BFLOAT16  # else it would be very slow
         try:
             yield
         finally:
-            self.uses_onednn = usual
+            self.uses_onednn, self.rounds_gradients = usual
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        """`x Wᵀ` in float32, multiplied in the precision of `x`."""
+        if x.dtype == torch.bfloat16:
+            return torch.nn.functional.linear(x, weight.bfloat16()).float()
         return onednn.linear(x, weight) if self.uses_onednn else torch.nn.functional.linear(x, weight)
 
     def weight_gradient(self, weight: Tensor, *factors: Tensor) -> Tensor | None:
@@ -74,7 +83,7 @@ class LearnerLinears:
         left, right = factors
         if weight not in self._sums:
             self._sums[weight] = self.product(left, right)
-        elif self.uses_onednn:  # it cannot add in place, so a head's gradient is computed in pieces
+        elif self.uses_onednn or self.rounds_gradients:  # neither adds in place, so a head's is computed in pieces
             for total, piece in zip(self._sums[weight].split(4096), left.split(4096), strict=True):
                 total.add_(self.product(piece, right))
         else:
@@ -82,7 +91,7 @@ class LearnerLinears:
         factors.clear()
 
     def _forward(self, layer: torch.nn.Linear, x: Tensor) -> Tensor:
-        if not self.uses_onednn and not (self._is_deferring and torch.is_grad_enabled()):
+        if not self.uses_onednn and not ((self._is_deferring or self.rounds_gradients) and torch.is_grad_enabled()):
             return torch.nn.functional.linear(x, layer.weight, layer.bias)
         output: Tensor = _Linear.apply(x, layer.weight, self)
         return output if layer.bias is None else output + layer.bias
@@ -98,6 +107,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         (x,), of_weight = ctx.saved_tensors, None
+        if ctx.linears.rounds_gradients:
+            gradient = gradient.bfloat16()
         if x is not None:
             factors = gradient.detach().flatten(0, -2).T, x.detach().flatten(0, -2).T
             of_weight = ctx.linears.weight_gradient(ctx.weight, *factors)

@@ -11,7 +11,7 @@ _FITS_THE_CACHE = 2**24
 
 
 def gains_by_rounding(model: Any) -> bool:
-    """Whether a sampler's passes are faster in bfloat16."""
+    """Whether its matrix products are faster in bfloat16."""
     is_large = sum(parameter.numel() for parameter in model.parameters()) > _FITS_THE_CACHE
     return tricks_are_on() and onednn.IS_FASTER_IN_BFLOAT16 and is_large
 
@@ -20,11 +20,13 @@ def tune_for_sampling(model: Any) -> NarrowLinears | None:
     return NarrowLinears(model) if tricks_are_on() else None
 
 
-def tune_for_training(model: Any, *, in_float32: bool, all_weights: bool) -> LearnerLinears | None:
+def tune_for_training(model: Any, *, in_float32: bool, all_weights: bool, may_round: bool) -> LearnerLinears | None:
     """For a learner with one rank, on a CPU. The exchanges between ranks expect plain gradients."""
     if not tricks_are_on():
         return None
     # With a tied head, add the few rows that a pass looked up to its gradient, and not a whole matrix of zeros.
     embedding = model.get_input_embeddings()
     embedding.sparse = embedding.weight is model.get_output_embeddings().weight
-    return LearnerLinears(model, defers=all_weights) if in_float32 else None
+    if not in_float32:
+        return None
+    return LearnerLinears(model, defers=all_weights, rounds_gradients=may_round and gains_by_rounding(model))

@@ -94,7 +94,9 @@ class Versions:
         metrics = figures.batch_metrics(batch, outcomes, number, self._source_names)
         metrics |= self._pace.lap(metrics["sampled_tokens"]) | result.metrics
         settings = update.hyperparameters.for_ledger()
-        event = Updated(version, outcomes, settings, metrics, result.threads, result.onednn, batch.traffic)
+        event = Updated(
+            version, outcomes, settings, metrics, result.threads, result.onednn, batch.traffic, result.rounded_gradients
+        )
         await self._reporter.record(self._leader, event)
         stop_if_hopeless(self._train, self._ledger, batch.examples)
         await self._batcher.committed(event)

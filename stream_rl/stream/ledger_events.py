@@ -51,6 +51,8 @@ class Updated(EventOfSchema3, frozen=True):
     onednn: bool = False
     """Whether oneDNN computed its float32 matrix products. It rounds otherwise than torch's usual library."""
     traffic: TrafficProgress | None = None
+    rounded_gradients: bool = False
+    """Whether the matrix products of its backward passes were in bfloat16, and all else in float32."""
 
 
 class Validated(Event, frozen=True):

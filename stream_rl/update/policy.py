@@ -49,8 +49,10 @@ class Policy(torch.nn.Module):
             if under.any():
                 logits = masked(logits, [masks[index] for index in under], _OUTSIDE_THE_MASK)
             logprobs = logits.log_softmax(-1)
-            spread = logprobs if entropy_gradient else logprobs.detach()
-            return logprobs[rows, targets], -(spread.exp() * spread).sum(-1)[rows]
+            terms = (
+                logprobs.exp() * logprobs if entropy_gradient else logits.detach().softmax(-1).mul_(logprobs.detach())
+            )
+            return logprobs[rows, targets], -terms.sum(-1)[rows]
 
         # Samples that share a node may have drawn from it under different masks, and it then counts once for each.
         masks, mask_of_token = row.distinct_masks()

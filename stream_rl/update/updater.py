@@ -57,6 +57,7 @@ class UpdateResult:
     metrics: dict[str, float]
     threads: int = 0
     onednn: bool = False
+    rounded_gradients: bool = False
 
 
 class Updater:
@@ -83,7 +84,7 @@ class Updater:
         self._may_run_ahead = is_alone_on_cpu and not checkpointing  # whoever asks for that is short of memory
         if is_alone_on_cpu:
             kind = {"in_float32": ranks.dtype == "float32", "all_weights": not config.model.lora.rank}
-            self._linears = tune_for_training(self.model.model, **kind)
+            self._linears = tune_for_training(self.model.model, **kind, may_round=config.model.dtype == "auto")
         policy = Policy(self.model, critic=rule.has_critic)
         self._policy = Parallel(policy, ranks, fsdp=config.learner.fsdp)
         if on_gpu:
@@ -161,16 +162,17 @@ class Updater:
         figures = metrics | means_of(self._ranks.gather([dict(sums)]), trained_tokens, train.epochs)
         if norms:
             figures |= {"grad_norm": float(np.mean(norms)), "lr": self.optimizer.param_groups[0]["lr"]}
-        onednn = self._linears is not None and self._linears.uses_onednn
-        return UpdateResult(list(map(bool, credited)), bool(norms), figures, torch.get_num_threads(), onednn)
+        how = (self._linears.uses_onednn, self._linears.rounds_gradients) if self._linears else ()
+        return UpdateResult(list(map(bool, credited)), bool(norms), figures, torch.get_num_threads(), *how)
 
     @contextlib.contextmanager
     def computing_as(self, first: Updated) -> Iterator[None]:
-        """An update that is done again takes the threads and the library that it first had, to give the same bits."""
+        """An update that is done again takes the threads, library and precision of the first time, for its bits."""
         usual = torch.get_num_threads()
         torch.set_num_threads(first.threads or usual)
         try:
-            with self._linears.using_onednn(first.onednn) if self._linears else contextlib.nullcontext():
+            how = first.onednn, first.rounded_gradients
+            with self._linears.computing_with(*how) if self._linears else contextlib.nullcontext():
                 yield
         finally:
             torch.set_num_threads(usual)

@@ -15,6 +15,7 @@ from stream_rl.learner.replay import replay
 from stream_rl.model.machine import for_this_machine
 from stream_rl.rollout.dialogue import TokenPolicy
 from stream_rl.runtime.errors import InputError
+from stream_rl.stream.ledger_events import LEDGER, Updated
 from tests.inference.test_sampler import gap, requests
 from tests.support import models
 from tests.support.cluster import Cluster
@@ -102,3 +103,20 @@ async def test_with_lora_two_versions_share_their_rounded_weights(make_config):
     assert one == other and len(one) == 15
     for policy in policies:
         await policy.sampler.close()
+
+
+@pytest.mark.parametrize("lora", [[], ["model.lora.rank=2"]], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    ("dtype", "is_faster", "rounds"), [("auto", True, True), ("auto", False, False), ("float32", True, False)]
+)
+async def test_the_ledger_says_whether_gradients_were_rounded_and_a_replay_does_the_same(
+    make_config, monkeypatch, lora, dtype, is_faster, rounds
+):
+    monkeypatch.setattr(tricks, "_FITS_THE_CACHE", 0)
+    monkeypatch.setattr(onednn, "TAKES_BFLOAT16", True)
+    monkeypatch.setattr(onednn, "IS_FASTER_IN_BFLOAT16", is_faster)
+    run = Cluster(make_config("rollout.precision=full", f"model.dtype={dtype}", "train.updates=2", *lora))
+    await run.run()
+    assert [one.rounded_gradients for one in await run.events(Updated, run.topics.weights, LEDGER)] == [rounds] * 2
+    monkeypatch.setattr(onednn, "IS_FASTER_IN_BFLOAT16", not is_faster)
+    assert (await replay(run.config, run.log, [], None)).identical

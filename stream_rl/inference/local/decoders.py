@@ -13,6 +13,9 @@ from stream_rl.model.attention import additive_mask, attend
 from stream_rl.model.language_model import LanguageModel
 from stream_rl.model.tree import trie_order
 
+_PAIRS_A_GATHERED_KEY = 4
+_BYTES_WORTH_FREEING = 2**28
+
 
 @dataclass(eq=False)
 class Sequence:
@@ -28,7 +31,8 @@ class Decoder(Protocol):
     def advance(self, sequences: list[Sequence]) -> tuple[list[Sequence], Tensor, list[int]]:
         """Do one pass, earlier sequences first. Return those ready for a token, logits, and each one's row."""
 
-    def weights_changed(self, sequences: list[Sequence]) -> None: ...
+    def weights_changed(self, sequences: list[Sequence]) -> bool:
+        """Return whether it has let go of much host memory."""
 
 
 class _Run(NamedTuple):
@@ -58,13 +62,16 @@ class TreeDecoder:
         on_cpu = model.device.type == "cpu"
         # A pass should be just large enough to fill the device: beyond that it only delays urgent sequences.
         self._pass_tokens = 256 if on_cpu else 4096
-        # A block pays for every pair of its queries and keys, and each block costs a few kernel launches.
-        self._block_pairs = 2**13 if on_cpu else 2**21
+        # The launches of a block's kernels take as long as attending over so many pairs of a query and a key.
+        self._pairs_a_block = 2**10 if on_cpu else 2**21
 
-    def weights_changed(self, sequences: list[Sequence]) -> None:
+    def weights_changed(self, sequences: list[Sequence]) -> bool:
+        """A CPU pays only for the slots that were used, and a validation uses many. A few are kept for reuse."""
+        is_large = self._cache.used * self._model.cache_bytes_per_token > _BYTES_WORTH_FREEING
         self._cache.start_over(sequence.path for sequence in sequences)
-        if self._model.device.type == "cpu" and not any(sequence.path for sequence in sequences):
-            self._pools.clear()  # a CPU pays only for the slots that were used, and a validation uses many
+        if frees := is_large and self._model.device.type == "cpu" and not any(one.path for one in sequences):
+            self._pools.clear()
+        return frees
 
     def advance(self, sequences: list[Sequence]) -> tuple[list[Sequence], Tensor, list[int]]:
         if runs := self._plan(sequences):
@@ -106,14 +113,18 @@ class TreeDecoder:
         self._hidden[slots] = hidden
 
     def _blocks(self, runs: list[_Run]) -> list[_Block]:
-        """Neighbours in the trie share most of their keys, so they go into one block."""
-        blocks, start, queries, keys = [], 0, 0, 0
+        """Neighbours in the trie share most of their keys, so they go into one block.
+
+        A block pays for every pair of its queries and keys. It ends when those that are masked would cost more than
+        another block does, with its launches and its gathering of the shared keys.
+        """
+        blocks, start, queries, keys, needed = [], 0, 0, 0, 0
         for index, run in enumerate(runs):
-            added = len(run.path) - (common_prefix(runs[index - 1].path, run.path) if index > start else 0)
-            if index > start and (queries + run.new) * (keys + added) > max(self._block_pairs, 8 * keys):
+            shared = common_prefix(runs[index - 1].path, run.path) if index > start else 0
+            queries, keys, own = queries + run.new, keys + len(run.path) - shared, run.new * len(run.path)
+            if queries * keys - (needed := needed + own) > self._pairs_a_block + _PAIRS_A_GATHERED_KEY * shared:
                 blocks.append(self._block(runs[start:index]))
-                start, queries, keys, added = index, 0, 0, len(run.path)
-            queries, keys = queries + run.new, keys + added
+                start, queries, keys, needed = index, run.new, len(run.path), own
         return [*blocks, self._block(runs[start:])]
 
     def _block(self, runs: list[_Run]) -> _Block:
@@ -179,8 +190,9 @@ class PlainDecoder:
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
 
-    def weights_changed(self, sequences: list[Sequence]) -> None:
+    def weights_changed(self, sequences: list[Sequence]) -> bool:
         """No cache outlives its request."""
+        return False
 
     def advance(self, sequences: list[Sequence]) -> tuple[list[Sequence], Tensor, list[int]]:
         ready, hidden = sequences[: self._AT_ONCE], []

@@ -22,6 +22,10 @@ class PrefixCache:
         self._free = list(range(capacity - 1, -1, -1))
         self._clock = 0
 
+    @property
+    def used(self) -> int:
+        return len(self._edges)
+
     def follow(self, root: int, path: list[int], tokens: Sequence[int]) -> None:
         """Extend `path` along `tokens` for as far as they are cached."""
         slot: int | None = path[-1] if path else root

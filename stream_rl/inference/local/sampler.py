@@ -117,8 +117,8 @@ class TransformersSampler:
             await self._load_with(load_published, file, self._model.model)
             if self._rounded:
                 await self._load_with(self._rounded.round)
-            self._decoder.weights_changed(list(self._generations))
-            await self._load_with(return_freed_memory)
+            if self._decoder.weights_changed(list(self._generations)):
+                await self._load_with(return_freed_memory)
 
     async def score(self, tokens: abc.Sequence[int]) -> list[float]:
         try:

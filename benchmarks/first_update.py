@@ -16,6 +16,7 @@ COMMAND = [sys.executable, "-m", "stream_rl"]
 MILESTONES = {
     "broker": ("broker.txt", ":"),
     "first_version": ("logs/worker-0.log", "Serving version 0"),
+    "first_batch": ("status.txt", "training"),
     "first_update": ("metrics.jsonl", '"train"'),
 }
 

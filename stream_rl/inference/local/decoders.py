@@ -22,6 +22,7 @@ class Sequence:
     """A prompt and what has been sampled after it, with the decoder's notes on what is cached."""
 
     tokens: list[int]
+    priority: int = 0
     root: int = 0
     path: list[int] = field(default_factory=list)
     past: Any = None
@@ -62,6 +63,8 @@ class TreeDecoder:
         on_cpu = model.device.type == "cpu"
         # A pass should be just large enough to fill the device: beyond that it only delays urgent sequences.
         self._pass_tokens = 256 if on_cpu else 4096
+        # Less urgent ones only fill it up to this, since the urgent ones gain one token a pass however long that takes.
+        self._filled_tokens = 64 if on_cpu else 4096
         # The launches of a block's kernels take as long as attending over so many pairs of a query and a key.
         self._pairs_a_block = 2**10 if on_cpu else 2**21
 
@@ -84,9 +87,11 @@ class TreeDecoder:
 
     def _plan(self, sequences: list[Sequence]) -> list[_Run]:
         runs: list[_Run] = []
-        budget, waiting = self._pass_tokens, list(reversed(sequences))
-        while waiting and budget:
-            sequence = waiting.pop()
+        planned, waiting = 0, list(reversed(sequences))
+        while waiting:
+            is_urgent = (sequence := waiting.pop()).priority == sequences[0].priority
+            if (budget := (self._pass_tokens if is_urgent else self._filled_tokens) - planned) <= 0:
+                break
             if not sequence.path:
                 sequence.root = self._cache.root
             self._cache.follow(sequence.root, sequence.path, sequence.tokens)
@@ -99,7 +104,7 @@ class TreeDecoder:
             if tokens:
                 self._cache.grow(sequence.root, sequence.path, tokens)
                 runs.append(_Run(np.array(sequence.path), len(tokens), tokens))
-                budget -= len(tokens)
+                planned += len(tokens)
         return runs
 
     def _compute(self, runs: list[_Run]) -> None:

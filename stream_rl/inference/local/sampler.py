@@ -102,7 +102,9 @@ class TransformersSampler:
             raise SamplerError(f"a request needs a prompt and a reply of at most {self.max_length} tokens in all")
         reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         rng = np.random.default_rng(list(request.seed))
-        self._generations.append(_Generation(list(request.prompt), request=request, reply=reply, rng=rng))
+        self._generations.append(
+            _Generation(list(request.prompt), request.priority, request=request, reply=reply, rng=rng)
+        )
         self._wake()
         return await reply
 
@@ -114,9 +116,7 @@ class TransformersSampler:
     async def load(self, folder: Path | None) -> None:
         if folder is not None:
             file = folder / (ADAPTER_FILE if (folder / ADAPTER_FILE).exists() else WEIGHTS_FILE)
-            await self._load_with(load_published, file, self._model.model)
-            if self._rounded:
-                await self._load_with(self._rounded.round)
+            await self._load_with(self._load, file)
             if self._decoder.weights_changed(list(self._generations)):
                 await self._load_with(return_freed_memory)
 
@@ -136,6 +136,12 @@ class TransformersSampler:
         await cancel_all([self._loop] if self._loop else [])
         self._thread.close()
 
+    def _load(self, file: Path) -> None:
+        _take_the_cores_at_hand()
+        load_published(file, self._model.model)
+        if self._rounded:
+            self._rounded.round()
+
     def _wake(self) -> None:
         if self._loop is None or self._loop.done():
             self._loop = asyncio.create_task(self._run())
@@ -147,7 +153,7 @@ class TransformersSampler:
     async def _pass_until_idle(self) -> None:
         while self._version is not None:
             self._generations = [g for g in self._generations if not g.reply.done()]
-            if not (batch := sorted(self._generations, key=lambda g: g.request.priority)):
+            if not (batch := sorted(self._generations, key=lambda g: g.priority)):
                 return
             try:
                 advanced = await self._thread.call(self._pass, batch, self._version)
@@ -173,8 +179,7 @@ class TransformersSampler:
     @torch.inference_mode()
     def _pass(self, batch: list[_Generation], version: int) -> list[_Generation]:
         """Return those that have drawn a token."""
-        if (cores := cores_at_hand()) and cores != torch.get_num_threads():
-            torch.set_num_threads(cores)
+        _take_the_cores_at_hand()
         ready, logits, rows = self._decoder.advance(list(batch))
         for generation in batch:
             if not generation.begun:  # it is labelled with the oldest weights that went into its cache
@@ -209,3 +214,9 @@ class TransformersSampler:
         device = self._model.device
         memory = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 2**30
         return min(memory // self._model.cache_bytes_per_token, 2**20)
+
+
+def _take_the_cores_at_hand() -> None:
+    """With a thread too many, each small operation would wait for a core that the learner has taken back."""
+    if (cores := cores_at_hand()) and cores != torch.get_num_threads():
+        torch.set_num_threads(cores)

@@ -64,7 +64,7 @@ class TreeDecoder:
         # A pass should be just large enough to fill the device: beyond that it only delays urgent sequences.
         self._pass_tokens = 256 if on_cpu else 4096
         # Less urgent ones only fill it up to this, since the urgent ones gain one token a pass however long that takes.
-        self._filled_tokens = 32 if on_cpu else 4096
+        self._filled_tokens = 64 if on_cpu else 4096
         # The launches of a block's kernels take as long as attending over so many pairs of a query and a key.
         self._pairs_a_block = 2**10 if on_cpu else 2**21
 

@@ -1,6 +1,9 @@
 """The tricks that change how a model computes."""
 
+import threading
 from typing import Any
+
+import torch
 
 from stream_rl.cpu import onednn, tricks_are_on
 from stream_rl.cpu.learner_linear import LearnerLinears
@@ -30,3 +33,13 @@ def tune_for_training(model: Any, *, in_float32: bool, all_weights: bool, may_ro
     if not in_float32:
         return None
     return LearnerLinears(model, defers=all_weights, rounds_gradients=may_round and gains_by_rounding(model))
+
+
+def page_in_for_adam(model: torch.nn.Module) -> None:
+    """A first update spends half of its time on touching new memory, which another thread can do meanwhile.
+
+    The thread frees what it has touched, and the allocator keeps that for the optimiser's two moments.
+    """
+    count = 2 * sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    if count > _FITS_THE_CACHE:
+        threading.Thread(target=torch.zeros, args=(count,)).start()

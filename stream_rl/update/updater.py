@@ -15,7 +15,7 @@ import torch
 from stream_rl.algorithms.losses import LossOutput
 from stream_rl.config import Config
 from stream_rl.cpu.allocator import return_freed_memory
-from stream_rl.cpu.models import tune_for_training
+from stream_rl.cpu.models import page_in_for_adam, tune_for_training
 from stream_rl.cpu.running_ahead import running_ahead
 from stream_rl.episodes import Objective
 from stream_rl.model.grammars import Grammars
@@ -117,6 +117,8 @@ class Updater:
 
     def update(self, examples: Sequence[Example], hyper: Hyperparameters, number: int) -> UpdateResult:
         self._ranks.announce(Call("update", (examples, hyper, number)))
+        if self._linears and not self.optimizer.state:
+            page_in_for_adam(self._policy.policy)
         algorithm, train, rule = hyper.algorithm, hyper.train, rule_for(hyper.algorithm)
         own, masks = own_loss(algorithm), Masks(self.grammars)
         graded = [graded_groups(example, masks) for example in examples]

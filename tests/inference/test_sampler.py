@@ -74,6 +74,14 @@ async def test_a_group_shares_its_prompt_and_a_next_turn_finds_its_history():
     assert sum(computed) == 4
 
 
+async def test_less_urgent_requests_keep_the_passes_small_until_the_urgent_ones_have_ended():
+    sampler = await serving(model := tiny_model())
+    computed = count_computed(model)
+    later = [Request([first, *range(199)], 1, Sampling(), [0], priority=1) for first in range(4)]
+    await asyncio.gather(*map(sampler.generate, [*later, Request([9], 5, Sampling(), [0])]))
+    assert computed == [64] * 5 + [256, 229]
+
+
 async def test_a_short_request_does_not_wait_for_a_long_one():
     sampler = await serving()
     long = asyncio.create_task(sampler.generate(Request([1], 2000, Sampling(), [0])))

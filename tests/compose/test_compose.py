@@ -39,6 +39,9 @@ class Compose:
             "STREAM_RL_TASKS": "tasks.jsonl",
             "OMP_NUM_THREADS": "1",
             "WANDB_MODE": "offline",
+            "COMPOSE_PROFILES": "serve",
+            "STREAM_RL_API_KEY": "for-calls",
+            "STREAM_RL_REWARD_KEY": "for-feedback",
         }
 
     def __call__(self, *arguments):
@@ -147,6 +150,28 @@ def test_the_trackers_wrote_and_the_image_has_s3_and_a_compiler(run):
 def test_a_models_code_reaches_neither_the_broker_nor_the_run(run):
     answer, network, files = run.compose.python(SANDBOXED).splitlines()
     assert answer == "42" and "PermissionError" in network and "PermissionError" in files
+
+
+def test_the_gateway_logs_calls_and_feedback_and_spools_them_while_kafka_is_away(run):
+    def call_and_rate():
+        body = {"model": "any", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
+        reply = post("chat/completions", body, "for-calls").raise_for_status().json()
+        assert post("rewards", feedback := {"target": reply["id"], "reward": 1}, "for-calls").status_code in (401, 403)
+        post("rewards", feedback, "for-feedback").raise_for_status()
+
+    def post(path, body, key):
+        headers = {"Authorization": f"Bearer {key}"}
+        return httpx.post(f"http://127.0.0.1:8000/v1/{path}", json=body, headers=headers, timeout=120, trust_env=False)
+
+    run.compose("up", "--detach", "--no-deps", *(["--no-build"] if OFFLINE else []), "gateway")
+    wait_for(lambda: time.sleep(1) or run.compose.containers("gateway")[0]["Health"] == "healthy", timeout=300)
+    call_and_rate()
+    run.compose("kill", "kafka")
+    call_and_rate()
+    run.compose("start", "kafka")
+    wait_for(lambda: time.sleep(1) or run.compose.containers("kafka")[0]["Health"] == "healthy")
+    wait_for(lambda: run.compose.stream_rl("audit")["feedback"]["records"] == 2, timeout=300)
+    assert run.compose.stream_rl("audit")["breaches"] == []
 
 
 @pytest.mark.skipif(OFFLINE, reason="Grafana is left out")

@@ -22,4 +22,4 @@ data: {train: arithmetic, val: arithmetic}  # generated; the 100 validation task
 rollout: {workers: 1, group_size: 8, max_staleness: 1, max_response_length: 72}
 algorithm: {name: grpo}
 train: {updates: 6, groups_per_update: 4, lr: 5.0e-5, checkpoint_every: 20, val_every: 20}
-learner: {max_tokens_per_row: 352}  # small rows keep the run under 7 GB
+learner: {max_tokens_per_row: 352}  # small rows keep the run at about 7 GB

@@ -18,5 +18,12 @@ data:
   val: reasoning-gym/needle_haystack?min_num_statements=6&max_num_statements=6
 
 rollout: {workers: 1, group_size: 8, max_staleness: 1, max_response_length: 8}
-train: {updates: 50, groups_per_update: 8, lr: 6.0e-5, lr_schedule: linear, checkpoint_every: 50, val_every: 0}
+train:
+  updates: 50
+  groups_per_update: 8
+  lr: 6.0e-5
+  warmup_updates: 8  # a full first step can leave the model without a right answer for a dozen updates
+  lr_schedule: linear
+  checkpoint_every: 50
+  val_every: 0
 learner: {max_tokens_per_row: 1024}

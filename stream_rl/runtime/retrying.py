@@ -27,6 +27,10 @@ async def retry(
     The waits double up to `longest_wait`. They are random, so that many callers do not come back together, and never
     shorter than an error's own `retry_after`. For a deadline, put `asyncio.timeout` around the call.
     """
+    try:
+        return await call()  # setting tenacity up costs as much as a request over loopback, so it waits for a failure
+    except Exception as error:
+        first_failure = [error]
 
     def error_of(state: tenacity.RetryCallState) -> BaseException:
         error = None if state.outcome is None else state.outcome.exception()
@@ -46,6 +50,8 @@ async def retry(
     )
 
     async def awaited() -> T:  # tenacity would not await what a lambda returns
+        if first_failure:
+            raise first_failure.pop()
         return await call()
 
     result: T = await attempts(awaited)
